@@ -1,0 +1,33 @@
+"""What the loaders tell the user: errors that stop a run, and counts of what they changed."""
+
+from collections import Counter
+
+
+class DataError(ValueError):
+    """Data that is broken or ambiguous. The message names the place, the cause and the fix."""
+
+
+class Dropped(Exception):
+    """A row with nothing to learn from. The message is the cause under which it is counted."""
+
+
+def too_large(where: str, limit: int) -> DataError:
+    return DataError(
+        f"{where}: one record is longer than {limit:,} characters. "
+        "Look for a quote that never closes, split the record, or raise --max_record_chars."
+    )
+
+
+class Report:
+    """Counts events by cause and keeps only the first place of each, so it stays small."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+
+    def add(self, event: str, where: str) -> None:
+        self.counts[event] += 1
+        self.first.setdefault(event, where)
+
+    def lines(self) -> list[str]:
+        return [f"{event}: {count:,} (first: {self.first[event]})" for event, count in self.counts.items()]
