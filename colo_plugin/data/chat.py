@@ -22,9 +22,10 @@ class Chat:
         self.template = None if tokenizer.chat_template else _PLAIN
         # A turn often ends in another token than the end token, so ask the template.
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "@@"}] * 2
-        tails = self.render(turns, Example("the chat template", [], [])).split("@@")[1:]
+        tails = self.render(turns, Example("a trial conversation", [], [])).split("@@")[1:]
         closers = {token for token in tokenizer.get_added_vocab() for tail in tails if tail.lstrip().startswith(token)}
         self.closer = re.compile("|".join(map(re.escape, sorted({tokenizer.eos_token, *filter(str.strip, closers)}))))
+        self.closes_turns = bool(tails and self.closer.search(tails[0]))
 
     def render(self, messages: Messages, example: Example, prompting: bool = False) -> str:
         try:
@@ -39,8 +40,9 @@ class Chat:
 
     def text(self, messages: Messages, example: Example) -> str:
         """The whole conversation, closed by the end token if its template leaves the last answer open."""
-        text, last = self.render(messages, example), messages[-1]
-        is_open = last["role"] == "assistant" and not self.closer.search(text, max(0, text.rfind(_visible(last))))
+        text = self.render(messages, example)
+        answer = _visible(messages[-1]) if messages[-1]["role"] == "assistant" else ""
+        is_open = answer and not self.closer.search(text, text.rfind(answer) + 1)
         return text + self.tokenizer.eos_token if is_open else text
 
     def spans(self, messages: Messages, example: Example, text: str) -> Iterator[tuple[int, int]]:
@@ -59,12 +61,13 @@ class Chat:
             answer = _visible(message)
             if (found := text.find(answer, start)) < 0:
                 raise Dropped("the chat template changes or omits an answer")
-            start, end = start if stable else found, found + len(answer)
-            closer = self.closer.search(text, end)
-            if closer and ("tool_calls" in message or not text[end : closer.start()].strip()):
+            end = found + len(answer)
+            if (self.closes_turns or index == len(messages) - 1) and (closer := self.closer.search(text, end)):
                 if not text[start : closer.start()].strip():
                     raise Dropped("the chat template omits tool calls")
-                end = closer.end()
+                # A short answer may also occur in its turn's heading.
+                found, end = text.rfind(answer, start, closer.start()) if answer else start, closer.end()
+            start = start if stable else found
             if index >= len(example.prompt):
                 yield start, end
 
