@@ -1,0 +1,1 @@
+"""Reads and writes weights and optimizer state in any layout. Internal."""

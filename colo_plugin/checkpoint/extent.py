@@ -1,0 +1,37 @@
+"""The part of a whole tensor that one rank holds, in terms that any other layout can read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from colo_plugin.tensor.layout import Spans, common_boxes, cut_block, span_length, whole_block
+
+
+class Extent(NamedTuple):
+    """Elements `start` to `stop` of a block, once that is flattened."""
+
+    block: tuple[Spans, ...]
+    start: int
+    stop: int
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Extent:
+        return cls(tuple(tuple(map(tuple, spans)) for spans in entry["block"]), entry["start"], entry["stop"])
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return cut_block(whole, self.block).reshape(-1)[self.start : self.stop]
+
+
+def assemble(shape: Sequence[int], dtype: torch.dtype, parts: Iterable[tuple[Extent, torch.Tensor]]) -> torch.Tensor:
+    whole = torch.empty(tuple(shape), dtype=dtype)
+    for extent, values in parts:
+        local = cut_block(whole, extent.block).contiguous()
+        local.view(-1)[extent.start : extent.stop] = values.reshape(-1)
+        if local.untyped_storage() is not whole.untyped_storage():
+            local = local.view(tuple(map(span_length, extent.block)))
+            for here, there in common_boxes(extent.block, whole_block(shape)):
+                whole[there] = local[here]
+    return whole

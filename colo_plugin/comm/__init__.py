@@ -1,0 +1,1 @@
+"""Groups of ranks and every collective. Internal."""

@@ -1,0 +1,82 @@
+"""Ends every rank soon after one fails, on any machine, and shows the first cause."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from colo_plugin.comm.group import CommunicationError, world_rank, world_size
+
+GRACE_SECONDS = 10.0
+_MESSAGE_BYTES = 2048
+
+
+class Watchdog:
+    """The ranks form a ring of gloo connections. Each says one thing to the next: "done", or the cause of a failure.
+
+    A launcher ends only its own machine's ranks, and NCCL does not notice a dead peer, but a closed socket does.
+    """
+
+    def __init__(self) -> None:
+        self.ring = dist.new_group(timeout=timedelta(days=365), backend="gloo") if world_size() > 1 else None
+        self.is_watching = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if self.ring is None or self.is_watching:
+            yield
+            return
+        watch = _Watch(self.ring)
+        self.is_watching = True
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CommunicationError):
+                watch.listener.join(2)  # the first cause may be on its way
+            if watch.cause:
+                error.add_note(f"The first cause: {watch.cause}")
+            watch.say(watch.cause or f"rank {world_rank()} raised {type(error).__name__}: {error}")
+            raise
+        finally:
+            self.is_watching = False
+            watch.close()
+
+
+class _Watch:
+    def __init__(self, ring: dist.ProcessGroup) -> None:
+        self.ring, self.cause = ring, ""
+        self.left, self.first_word = threading.Event(), threading.Lock()
+        self.listener = threading.Thread(target=self._listen, daemon=True, name="colo-watchdog")
+        self.listener.start()
+
+    def say(self, text: str) -> None:
+        if self.first_word.acquire(blocking=False):
+            data = bytearray(text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
+            with suppress(RuntimeError):  # the next rank may be the one that died
+                message = torch.frombuffer(data, dtype=torch.uint8)
+                self.ring.send([message], (world_rank() + 1) % world_size(), 0).wait(timedelta(seconds=GRACE_SECONDS))
+
+    def close(self) -> None:
+        self.left.set()
+        self.say("")
+        self.listener.join(GRACE_SECONDS / 2)
+
+    def _listen(self) -> None:
+        previous, message = (world_rank() - 1) % world_size(), torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
+        try:
+            self.ring.recv([message], previous, 0).wait()
+            self.cause = bytes(message.tolist()).rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            self.cause = f"rank {previous} died or stopped answering"
+        if self.cause:
+            self.say(self.cause)
+            if not self.left.wait(GRACE_SECONDS):
+                print(f"[colo] Rank {world_rank()} stops. The first cause: {self.cause}", file=sys.stderr, flush=True)
+                os._exit(1)

@@ -1,0 +1,186 @@
+"""The plugin's settings, and every check that needs no model."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+ENVIRONMENT_VARIABLE = "COLO_PLUGIN_CONFIG"
+PLACEMENTS = ("cuda", "cpu", "auto")
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
+TP_STYLES = ("colwise", "rowwise", "packed_colwise", "qkv", "grouped_qkv", "replicate")
+_PREFIXES = "kmgt"
+
+
+class Refusal(ValueError):
+    """A job that the plugin will not run, with the cause and the fix."""
+
+
+def refuse(problems: Iterable[str]) -> None:
+    """Raise one error for all the problems, if there are any."""
+    if distinct := list(dict.fromkeys(problems)):
+        raise Refusal("ColoPlugin cannot run this job:" + "".join(f"\n  - {problem}" for problem in distinct))
+
+
+def parse_bytes(value: object) -> int:
+    """Read 1024, "24GiB" or "1.5 GB" as a positive number of bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?)b|b)?", str(value).strip().lower())
+    if match:
+        number, prefix, is_binary = match.groups()
+        unit = (1024 if is_binary else 1000) ** (_PREFIXES.index(prefix) + 1) if prefix else 1
+        if (size := int(float(number) * unit)) > 0:
+            return size
+    raise ValueError(f"{value!r} is not a size. Give bytes, or text such as '24GiB' or '500MB'.")
+
+
+def format_bytes(size: float) -> str:
+    for unit, power in [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)]:
+        if size >= 2**power:
+            return f"{size / 2**power:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked for. `None` leaves a choice open."""
+
+    tp_degree: int | None = None
+    pp_degree: int | None = None
+    zero_stage: int | None = None
+    placement: str | None = None
+    schedule: str | None = None
+    device_memory: int | None = None
+    sequence_parallel: bool | None = None
+    pp_cuts: tuple[int, ...] | None = None
+    tp_plan: Mapping[str, str] | None = None
+
+    @property
+    def leaves_layout_open(self) -> bool:
+        return self.tp_degree is None and self.pp_degree is None and self.zero_stage is None
+
+    @property
+    def tp(self) -> int:
+        return self.tp_degree or 1
+
+    @property
+    def pp(self) -> int:
+        return self.pp_degree or 1
+
+    @property
+    def stage(self) -> int:
+        return self.zero_stage or 0
+
+    @property
+    def offloads(self) -> bool:
+        return self.placement in ("cpu", "auto")
+
+    @property
+    def parts_per_rank(self) -> int:
+        """How many runs of consecutive layers each pipeline rank holds."""
+        return 2 if self.schedule == "interleaved" and self.pp > 1 else 1
+
+    def pick_schedule(self, recomputes: bool) -> str:
+        if self.schedule:
+            return self.schedule
+        # A postponed weight gradient pins activations that recomputation frees, and buffers that ZeRO would release.
+        return "1f1b" if recomputes or self.stage >= 2 or self.offloads else "zero-bubble"
+
+    def as_section(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v is not None}
+
+    def layout_problems(self, num_processes: int, per_machine: int | None = None) -> list[str]:
+        problems, replica = [], self.tp * self.pp
+        if num_processes % replica:
+            nearest = sorted({max(num_processes // replica, 1) * replica, -(-num_processes // replica) * replica})
+            problems.append(
+                f"tp_degree={self.tp} x pp_degree={self.pp} needs a multiple of {replica} processes, but "
+                f"{num_processes} were launched. Launch {' or '.join(map(str, nearest))} (num_processes), "
+                f"or choose degrees whose product divides {num_processes}."
+            )
+        elif per_machine and per_machine % self.tp:
+            problems.append(
+                f"tp_degree={self.tp} would span machines of {per_machine} processes each. Choose a tp_degree "
+                f"that divides {per_machine}, and use pp_degree or zero_stage across machines."
+            )
+        if self.pp > 1 and self.stage == 3:
+            problems.append("zero_stage=3 under a pipeline would gather every microbatch. Use zero_stage 1 or 2.")
+        if self.leaves_layout_open and self.pp_cuts is None:
+            return problems
+        if self.sequence_parallel and self.tp == 1:
+            problems.append("sequence_parallel splits over the tensor-parallel ranks. Set tp_degree, or remove it.")
+        num_cuts = self.pp * self.parts_per_rank - 1
+        if self.pp_cuts is not None and len(self.pp_cuts) != num_cuts:
+            problems.append(
+                f"pp_cuts has {len(self.pp_cuts)} entries, but pp_degree={self.pp} with this schedule needs "
+                f"{num_cuts}: the first layer of each stage after the first."
+            )
+        return problems
+
+
+def launch_section() -> dict[str, Any] | None:
+    """The `colo:` section of the file that launched this process, if there was one."""
+    text = os.environ.get(ENVIRONMENT_VARIABLE)
+    return None if text is None else json.loads(text)
+
+
+def read_settings(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """The valid settings among `given`, and a problem for each of the others."""
+    valid, problems = {}, []
+    for key, value in given.items():
+        if key not in _READERS:
+            problems.append(unknown_key_problem(key, _READERS))
+        elif value is not None:
+            try:
+                valid[key] = _READERS[key](value)
+            except ValueError as error:
+                problems.append(f"{key}: {error}")
+    return Settings(**valid), problems
+
+
+def unknown_key_problem(key: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(key), list(known), n=1)
+    fix = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(known)}."
+    return f"{key!r} is not a known key. {fix}"
+
+
+def _read_count(value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{value!r} is not valid. Give a whole number, 1 or more.")
+    return value
+
+
+def _read_choice(value: Any, choices: tuple[Any, ...]) -> Any:
+    if type(value) is not type(choices[0]) or value not in choices:
+        raise ValueError(f"{value!r} is not valid. Choose from {', '.join(map(repr, choices))}.")
+    return value
+
+
+def _read_cuts(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or [_read_count(cut) for cut in value] != sorted(set(value)):
+        raise ValueError(f"{value!r} is not valid. Give a list of rising layer numbers, such as [8, 16].")
+    return tuple(value)
+
+
+def _read_plan(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError("give a mapping from module names to styles, such as {'layers.*.mlp.up': 'colwise'}.")
+    return {str(pattern): _read_choice(style, TP_STYLES) for pattern, style in value.items()}
+
+
+_READERS: dict[str, Any] = {
+    "tp_degree": _read_count,
+    "pp_degree": _read_count,
+    "zero_stage": lambda value: _read_choice(value, (0, 1, 2, 3)),
+    "placement": lambda value: _read_choice(value, PLACEMENTS),
+    "schedule": lambda value: _read_choice(value, SCHEDULES),
+    "device_memory": parse_bytes,
+    "sequence_parallel": lambda value: _read_choice(value, (True, False)),
+    "pp_cuts": _read_cuts,
+    "tp_plan": _read_plan,
+}

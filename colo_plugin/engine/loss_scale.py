@@ -1,0 +1,27 @@
+"""Dynamic loss scaling for fp16. torch's own scaler decides by one rank's gradients, so ranks would disagree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class LossScale:
+    scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    good_steps: int = 0
+
+    @classmethod
+    def from_torch(cls, state: dict[str, float]) -> LossScale:
+        """From a `GradScaler.state_dict()`."""
+        factors = (state[key] for key in ("scale", "growth_factor", "backoff_factor"))
+        return cls(*factors, int(state["growth_interval"]), int(state["_growth_tracker"]))  # type: ignore[call-arg]
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.scale *= self.backoff_factor
+        elif self.good_steps == self.growth_interval:
+            self.scale, self.good_steps = self.scale * self.growth_factor, 0

@@ -1,0 +1,83 @@
+"""Samples each rank's memory, transfers and time. See docs/memory.md for the report's format."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any
+
+import psutil
+
+from colo_plugin.comm.topology import Topology
+from colo_plugin.memory.device import Device, Kind, Place
+
+REPORT_VERSION = 1
+REPORT_NAME = "colo_memory.json"
+MOST_TIMELINE_POINTS = 600
+
+
+class Statistics:
+    def __init__(self, device: Device, topology: Topology) -> None:
+        self.device, self.topology, self.process = device, topology, psutil.Process()
+        self.peaks: dict[Place, Counter[str]] = {place: Counter() for place in Place}
+        self.peak_host_bytes = 0
+        self.timeline: list[dict[str, Any]] = []
+        self.last_step: dict[str, Any] = {}
+        self.start_step()
+
+    def start_step(self) -> None:
+        self.timeline, self.started = [], time.perf_counter()
+        self.moved_before, self.waited_before = Counter(self.device.moved), self._waited()
+
+    def _waited(self) -> tuple[float, float]:
+        """Seconds that the host spent waiting: for other pipeline stages, and for everything else."""
+        topology = self.topology
+        for_stages = topology.pp.seconds_waited + sum(g.seconds_waited for g in topology.groups if g.name == "tied-weight")
+        return for_stages, sum(group.seconds_waited for group in topology.groups) - for_stages
+
+    def sample(self, phase: str) -> None:
+        device = self.device
+        resident = self.process.memory_info().rss
+        self.peak_host_bytes = max(self.peak_host_bytes, resident)
+        now = {place: {kind.value: device.held[place, kind] for kind in Kind} for place in Place}
+        now[Place.DEVICE]["other"] = max(device.used() - device.model_bytes(), 0)
+        on_host = device.model_bytes(Place.HOST) + (device.used() if device.torch_device.type == "cpu" else 0)
+        now[Place.HOST]["other"] = max(resident - on_host, 0)
+        for place in Place:
+            self.peaks[place] |= Counter(now[place])
+        self.timeline.append({"seconds": round(time.perf_counter() - self.started, 4), "phase": phase, **now[Place.DEVICE]})
+        if len(self.timeline) > MOST_TIMELINE_POINTS:  # keep the higher of each pair
+            pairs = zip(self.timeline[::2], self.timeline[1::2], strict=False)
+            self.timeline = [max(pair, key=lambda p: sum(p[key] for key in now[Place.DEVICE])) for pair in pairs]
+
+    def finish_step(self) -> None:
+        seconds, moved = time.perf_counter() - self.started, self.device.moved - self.moved_before
+        idle, communication = (now - was for now, was in zip(self._waited(), self.waited_before, strict=True))
+        self.last_step = {
+            "seconds": {"compute": max(seconds - idle - communication, 0), "communication": communication, "idle": idle},
+            "host_to_device_bytes": moved[Place.DEVICE],
+            "device_to_host_bytes": moved[Place.HOST],
+            "timeline": self.timeline,
+        }
+        self.start_step()
+
+    def peak_device_bytes(self) -> int:
+        self.device.take_peak()
+        return max(self.device.peak, self.peak_host_bytes if not self.device.is_separate else 0)
+
+    def of_this_rank(self) -> dict[str, Any]:
+        topology, categories = self.topology, [*Kind, "other"]
+        return {
+            "rank": topology.world.index,
+            "tp_rank": topology.tp.index,
+            "pp_rank": topology.pp.index,
+            "dp_rank": topology.dp.index,
+            "device_kind": self.device.name,
+            "capacity_bytes": self.device.capacity if self.device.capacity < 2**62 else None,
+            "peak_device_bytes": self.peak_device_bytes(),
+            "peak_host_bytes": self.peak_host_bytes,
+            **{place.value: {str(key): self.peaks[place][key] for key in categories} for place in Place},
+            "host_to_device_bytes": self.device.moved[Place.DEVICE],
+            "device_to_host_bytes": self.device.moved[Place.HOST],
+            "last_step": self.last_step,
+        }

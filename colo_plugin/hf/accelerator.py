@@ -1,0 +1,220 @@
+"""What an `Accelerator` does differently under the plugin. To its user, each model replica looks like one process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import recursively_apply
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset
+
+from colo_plugin.config import Settings, refuse
+from colo_plugin.engine.loss_scale import LossScale
+from colo_plugin.hf import batches, loop_state, planning, saving
+from colo_plugin.hf.job import Job, launched_processes
+from colo_plugin.hf.stepping import ColoOptimizer, ColoScheduler
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+_RIVALS = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-LM"}
+
+
+def connect_cpu_ranks() -> bool:
+    """Under torchrun with no GPU, accelerate settles on a world of one. Returns whether that had to be undone."""
+    if launched_processes() == 1 or torch.cuda.is_available() or torch.distributed.is_initialized():
+        return False
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return True
+
+
+def rival_problems(is_asked_for: Callable[[str], Any]) -> list[str]:
+    return [
+        f"{name} and ColoPlugin both shard the model. Remove {name}'s settings; zero_stage and placement replace them."
+        for key, name in _RIVALS.items()
+        if is_asked_for(key) or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
+    ]
+
+
+class ColoAccelerator(Accelerator):
+    _colo_is_mixin = True
+    _colo_plugin: Any
+    colo: Job
+
+    def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
+        plugin = self._colo_plugin
+        if rivals := rival_problems(lambda key: kwargs.get(f"{key}_plugin") or kwargs.get(f"{key}_plugins")):
+            refuse(plugin._problems + plugin._settings.layout_problems(launched_processes()) + rivals)
+        connect_cpu_ranks()
+
+    def _colo_after_init(self) -> None:
+        timeout = getattr(self.init_handler, "timeout", None) or DEFAULT_TIMEOUT
+        self.colo = Job(self._colo_plugin._settings, self._colo_plugin._problems, self.device, timeout)
+        self.colo_first_model: nn.Module | None = None
+        self.colo.choose_layout = lambda settings: planning.plan_for_loop(self.colo, settings, self.colo_first_model)
+        self.colo.recomputes = lambda: bool(planning.recomputes(self.colo_first_model))
+        self.colo_is_trained: Callable[[nn.Module], bool] = lambda model: False
+        self.colo_captured: list[torch.Tensor] | None = None
+        # The plugin scales the loss itself, so that all ranks skip the same steps.
+        scaler, self.scaler = self.scaler, None  # type: ignore[has-type]
+        self.colo_loss_scale = LossScale.from_torch(scaler.state_dict()) if scaler and scaler.is_enabled() else None
+        if self.mixed_precision == "fp16" and self.colo_loss_scale is None:
+            self.colo_loss_scale = LossScale()
+        if self.mixed_precision == "fp8":
+            self.colo.own_problems.append("fp8 training is not supported. Use bf16.")
+        if self.state.dynamo_plugin.backend != "NO":
+            self.colo.own_problems.append("torch.compile cannot trace the plugin's layers. Turn it off.")
+        if self.parallelism_config is not None:
+            self.colo.own_problems.append("parallelism_config and ColoPlugin both shard the model. Remove the former.")
+        if not getattr(self._colo_plugin, "_is_reported_by_trainer", False):
+            refuse(self.colo.problems())
+
+    def _colo_settings(self) -> Settings:
+        return self.colo.settings if hasattr(self, "colo") else Settings()
+
+    @property
+    def num_processes(self) -> int:
+        settings = self._colo_settings()
+        return max(PartialState().num_processes // (settings.tp * settings.pp), 1)
+
+    @property
+    def process_index(self) -> int:
+        return PartialState().process_index // self._colo_settings().tp % self.num_processes
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        for model in (arg for arg in args if isinstance(arg, nn.Module)):
+            self.prepare_model(model)
+        return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        if model not in self.colo.models:
+            if self.colo_first_model is None:
+                self.colo_first_model = model
+            if evaluation_mode and not self.colo_is_trained(model):
+                model.requires_grad_(False)
+            sharded = self.colo.shard(model)
+            self.colo_first_model = None
+            self.colo.engine.gradients.loss_scale = self.colo_loss_scale or self.colo.engine.gradients.loss_scale
+            for name in ("forward", "_original_forward") if self.native_amp else ():
+                sharded.patches.set(model, name, model.forward)  # so that gather_model undoes the autocast wrapper
+            super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if model not in self._models:
+            self._models.append(model)
+        return model
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ColoOptimizer:
+        if not isinstance(optimizer, ColoOptimizer):
+            optimizer = ColoOptimizer(optimizer, self.colo.engine)
+        elif optimizer.sharded.engine is not self.colo.engine:
+            refuse(["This optimizer belongs to a model that was gathered or replaced. Make a new optimizer."])
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+        return optimizer
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if prepared is not scheduler:
+            self._schedulers[-1] = prepared = ColoScheduler(prepared, self.num_processes)
+        return prepared
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        topology, config = self.colo.topology, self.dataloader_config  # type: ignore[has-type]
+        is_new = not getattr(data_loader, "_is_accelerate_prepared", False)
+        if is_new and isinstance(data_loader.dataset, IterableDataset) and topology.dp.size > 1:
+            data_loader = batches.with_counted_stream(data_loader)
+        if not config.even_batches and topology.dp.size > 1:
+            refuse(["even_batches=False would leave some ranks waiting for a step that others skip. Remove it."])
+        self.dataloader_config = replace(config, dispatch_batches=False)  # dispatching sends to the whole world
+        try:
+            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), topology.replica)
+        finally:
+            self.dataloader_config = config
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        return batches.share_batches(super().skip_first_batches(dataloader, num_batches), self.colo.topology.replica)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        loss = loss / self.gradient_accumulation_steps
+        if self.colo_captured is not None:
+            self.colo_captured.append(loss)
+        else:
+            self.colo.engine.backward(loss, self.sync_gradients, **kwargs)
+
+    def pipeline_step(self, loss_of: Callable[[Any], torch.Tensor], microbatches: Sequence[Any]) -> torch.Tensor:
+        """Run one step's microbatches forward and backward, under any layout. The gradient is that of the sum of
+        `loss_of(microbatch)`, and every rank of the replica gets that sum back."""
+        engine, microbatches = self.colo.engine, list(microbatches)
+        if not microbatches:
+            raise ValueError("pipeline_step needs at least one microbatch.")
+        self.gradient_state._set_sync_gradients(True)
+        if engine.pipeline:
+            signatures = list(map(batches.signature_of, microbatches))
+            return engine.run_pipeline(lambda index: loss_of(microbatches[index]), signatures)
+        losses = []
+        for microbatch in microbatches:
+            losses.append((loss := loss_of(microbatch)).detach())
+            engine.backward(loss, is_last=len(losses) == len(microbatches))
+        return torch.stack(losses).sum()
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        self.colo.engine.gradients.pieces()
+
+    def _colo_weights(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> set[Any]:
+        return set(self.colo.engine.gradients.lookup([parameters] if torch.is_tensor(parameters) else parameters))
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        return self.colo.engine.gradients.clip(self._colo_weights(parameters), float(max_norm), float(norm_type))
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        for *_, grad in self.colo.engine.gradients.pieces(self._colo_weights(parameters)):
+            grad.clamp_(-clip_value, clip_value)
+
+    def _colo_replicas(self) -> Any:
+        if self.colo.models:
+            self.colo.engine.store.finish_forward()  # a replica that reads its logits may still need a weight
+        return self.colo.topology.dp
+
+    def gather(self, tensor: Any) -> Any:
+        return batches.gather_rows(tensor, self._colo_replicas())
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        state = self.gradient_state
+        num_rows = (batches.rows_in_last_round(state.active_dataloader) if state.end_of_dataloader else 0) or None
+        values = input_data.values() if hasattr(input_data, "values") and not torch.is_tensor(input_data) else [input_data]
+        if not use_gather_object and all(map(torch.is_tensor, tree_leaves(list(values)))):
+            return recursively_apply(lambda rows: rows[:num_rows], self.gather(input_data))
+        replicas = self._colo_replicas().collect(input_data, "the objects to gather")
+        return (input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows])
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def combine(value: torch.Tensor) -> torch.Tensor:
+            everyone = self.gather(value.unsqueeze(0))
+            if reduction == "max":
+                return everyone.amax(0)
+            return everyone.sum(0) / len(everyone) if reduction == "mean" else everyone.sum(0)
+
+        return recursively_apply(combine, tensor, error_on_other_type=True)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        return batches.pad_to_longest(tensor, self._colo_replicas(), dim, pad_index, pad_first)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
+        """Whole, on the main process's host. Every rank calls it."""
+        return saving.whole_state_dict(self.colo.shard(model))
+
+    def save_model(self, model: nn.Module, save_directory: str | Path, max_shard_size: int | str = "5GB", **_: Any) -> None:
+        saving.save_model(self.colo.shard(model), Path(save_directory), max_shard_size)
+
+    def save_state(self, output_dir: str | None = None, **kwargs: Any) -> str:
+        return loop_state.save(self, output_dir, lambda folder: super(ColoAccelerator, self).save_state(folder, **kwargs))
+
+    def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        loop_state.load(self, lambda: super(ColoAccelerator, self).load_state(input_dir, *args, **kwargs))

@@ -1,0 +1,85 @@
+"""Describes a transformers or peft model to the layers below, and says what about it cannot work."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import output_capturing
+
+from colo_plugin.config import Settings
+from colo_plugin.hf.families import styles_for
+from colo_plugin.ops.anatomy import Anatomy, is_linear
+from colo_plugin.pipeline.cut import pipeline_problems
+from colo_plugin.tensor_parallel.plan import matches
+
+
+def pretrained_within(model: nn.Module) -> Any:
+    """The outermost transformers model, which peft or a user's module may wrap."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def describe(model: nn.Module, settings: Settings) -> Anatomy:
+    inner = pretrained_within(model)
+    config = inner.config.get_text_config() if inner is not None else None
+    anatomy = Anatomy(model, config, styles=styles_for(config, dict(settings.tp_plan or {})), recorded=_recorded)
+    anatomy.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
+    if inner is None:
+        return anatomy
+    anatomy.is_encoder_decoder = bool(getattr(inner.config, "is_encoder_decoder", False))
+    with suppress(NotImplementedError, AttributeError):
+        tables = [module for module in inner.get_input_embeddings().modules() if isinstance(module, nn.Embedding)]
+        weights = [table.weight for table in tables]
+        anatomy.embeddings = [
+            m for m in model.modules() if isinstance(m, nn.Embedding) and any(m.weight is weight for weight in weights)
+        ]
+    if isinstance(head := inner.get_output_embeddings(), nn.Module):
+        anatomy.heads = [m for name, m in head.named_modules() if isinstance(m, nn.Linear) and is_linear(m) and "lora_" not in name]
+    if "input_ids" in inspect.signature(type(inner).forward).parameters:
+        anatomy.sample = partial(_sample, anatomy)
+    return anatomy
+
+
+def _lora_parts(module: Any) -> tuple[nn.Module, list[nn.Module], list[nn.Module]] | None:
+    """Only plain LoRA is linear in its input. Any other adapter sees its base layer gathered, which is exact."""
+    is_lora = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
+    if is_lora and is_linear(module.base_layer) and not module.lora_variant:
+        return module.base_layer, list(module.lora_A.values()), list(module.lora_B.values())
+    return None
+
+
+def _recorded() -> dict[str, list[Any]]:
+    collected = output_capturing._active_collector.get() or {}
+    return {key: values for key, values in collected.items() if not key.startswith("_")}
+
+
+def _sample(anatomy: Anatomy, length: int, device: torch.device) -> dict[str, Any]:
+    size = min(getattr(anatomy.config, "vocab_size", None) or 8, 64)
+    ids = (torch.arange(length, device=device) * 7 % max(size - 3, 1) + min(3, size - 1)).unsqueeze(0)
+    inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if anatomy.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    if "use_cache" in inspect.signature(type(pretrained_within(anatomy.root)).forward).parameters:
+        inputs["use_cache"] = False
+    return inputs
+
+
+def model_problems(model: nn.Module, settings: Settings) -> list[str]:
+    inner, anatomy = pretrained_within(model), describe(model, settings)
+    problems = pipeline_problems(anatomy, settings)
+    is_packed = any(not p.is_floating_point() or p.itemsize < 2 for p in model.parameters() if p.dim() > 1)
+    if getattr(inner, "hf_quantizer", None) or getattr(inner, "is_quantized", False) or is_packed:
+        problems.append("A quantized model cannot be sharded. Load it in bf16, and use placement='auto' to fit it.")
+    if len(set((getattr(inner, "hf_device_map", None) or {}).values())) > 1:
+        problems.append("The model was spread over devices by device_map. Load it without one; the plugin places it.")
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        problems.append("The model is already sharded. Load it without tp_plan or distributed_config.")
+    for pattern in settings.tp_plan or ():
+        if not any(matches(name, pattern) for name in anatomy.modules):
+            problems.append(f"tp_plan: {pattern!r} matches no module. Use the end of a name from named_modules().")
+    return problems

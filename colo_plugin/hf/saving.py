@@ -1,0 +1,167 @@
+"""Writes a sharded model as an ordinary Hugging Face checkpoint, and reads one into it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import convert_file_size_to_int
+
+from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, write_json, write_tensors
+from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.engine.model import ShardedModel
+from colo_plugin.hf.loading import lazy_loading
+from colo_plugin.tensor.deferred import Deferred, realize, unreadable
+
+State = dict[str, torch.Tensor]
+MOST_SECONDS_TO_ARRIVE = 120
+
+
+def is_peft(model: Any) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+
+
+def saving_group(sharded: ShardedModel) -> Group:
+    """All ranks, once they have all arrived; or this one alone, if it has the whole model."""
+    topology = sharded.engine.topology
+    if sharded.engine.holds_whole_weights:
+        return Group("saving", [world_rank()])
+    patience = min(topology.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
+    try:
+        dist.monitored_barrier(topology.arrivals, patience)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The model is sharded, so saving it takes every rank, and not all of them came. Call save_model or "
+            "save_pretrained on all ranks, outside any `if is_main_process:`; only the first one writes."
+        ) from error
+    return topology.world
+
+
+def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB", **options: Any) -> None:
+    model: Any = sharded.root
+    group = saving_group(sharded)
+    if group.size == 1 and world_rank():
+        return
+    with sharded.gathering(group) as state:
+        if state is None:
+            return
+        if options.pop("push_to_hub", False):
+            raise ValueError("Save the sharded model to a folder first, then upload that folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_peft(model) or getattr(model, "_hf_peft_config_loaded", False):
+            return _save_adapters(model, state, folder, options)
+        if isinstance(model, PreTrainedModel):
+            with tempfile.TemporaryDirectory() as scratch:  # everything but the weights is the library's own work
+                type(model).save_pretrained(model, scratch, state_dict={}, **options)
+                shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True, copy_function=shutil.copyfile)
+        write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
+
+
+def _save_adapters(model: Any, state: State, folder: Path, options: dict[str, Any]) -> None:
+    from peft import get_peft_model_state_dict
+
+    selection = {"save_embedding_layers": options.get("save_embedding_layers", "auto")}
+    picked = {
+        id(tensor)
+        for name in model.peft_config
+        for tensor in get_peft_model_state_dict(model, dict(state), name, **selection).values()
+    }
+    state = {key: realize(value).cpu() if id(value) in picked else value for key, value in state.items()}
+    type(model).save_pretrained(model, os.fspath(folder), state_dict=state, **options)
+
+
+def as_saved(model: Any, state: State) -> State:
+    """The names and tensors that a file holds. Tied copies go, and stacked experts come apart. Nothing is read."""
+    if not isinstance(model, PreTrainedModel):
+        return state
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    tokens: dict[int, torch.Tensor] = {}
+    stand_ins = {key: tokens.setdefault(id(value), torch.empty(1)) for key, value in state.items() if key not in ignored}
+    return revert_weight_conversion(model, {key: state[key] for key in remove_tied_weights_from_state_dict(stand_ins, model)})
+
+
+def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
+    files: list[State] = [{}]
+    size = total = 0
+    for name, tensor in tensors.items():
+        nbytes = tensor.numel() * tensor.itemsize
+        if files[-1] and size + nbytes > max_file_bytes:
+            files.append({})
+            size = 0
+        files[-1][name], size, total = tensor, size + nbytes, total + nbytes
+    names = [f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
+    names = [SAFE_WEIGHTS_NAME] if len(files) == 1 else names
+    for name, content in zip(names, files, strict=True):
+        write_tensors(folder / name, content)
+    if len(files) > 1:
+        weight_map = {key: name for name, content in zip(names, files, strict=True) for key in content}
+        write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
+        names.append(SAFE_WEIGHTS_INDEX_NAME)
+    for old in folder.iterdir():  # from an earlier save, they would hide the new files
+        if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?", old.name) and old.name not in names:
+            old.unlink()
+
+
+def load_model(sharded: ShardedModel, folder: Path) -> None:
+    """Every rank checks the whole checkpoint before any weight changes, and then reads its own slices."""
+    model: Any = sharded.root
+    with sharded.engine.topology.world.failing_together(f"opening {folder}"):
+        state = sharded.whole_state(lambda w: unreadable(w.shape, w.dtype, torch.device("cpu"), "Only names are read."))
+        values = _read_adapters(model, state, folder) if is_peft(model) else _read_weights(model, state, folder)
+    sharded.load(values)
+
+
+def _match(path: Path, found: State, expected: State, state: State) -> State:
+    """The file's tensors under the model's own names, for those that saving only renames."""
+    for name, tensor in expected.items():
+        if name not in found or found[name].shape != tensor.shape:
+            there = f"has shape {tuple(found[name].shape)}" if name in found else "is missing"
+            raise CheckpointError(f"{path} is for another model: {name} {there}, and should be {tuple(tensor.shape)}.")
+    by_identity = {id(tensor): found[name] for name, tensor in expected.items()}
+    return {key: by_identity[id(tensor)] for key, tensor in state.items() if id(tensor) in by_identity}
+
+
+def _read_weights(model: Any, state: State, folder: Path) -> State:
+    path = folder / SAFE_WEIGHTS_INDEX_NAME
+    if path.exists():
+        files = sorted(set(read_json(path)["weight_map"].values()))
+    else:
+        path, files = folder / SAFE_WEIGHTS_NAME, [SAFE_WEIGHTS_NAME]
+    found = {name: tensor for file in files for name, tensor in map_tensors(folder / file).items()}
+    expected = as_saved(model, state)
+    if strangers := sorted(found.keys() - expected.keys() - state.keys()):
+        raise CheckpointError(f"{path} is for another model: this one has no {strangers[0]}.")
+    values = _match(path, found, expected, state)
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    if converted := [k for k, v in state.items() if k not in values and k not in ignored and isinstance(v, Deferred)]:
+        with lazy_loading(), torch.random.fork_rng([]):  # transformers itself stacks the experts again
+            twin = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype).state_dict()
+        values |= {key: twin[key] for key in converted}
+    return values
+
+
+def _read_adapters(model: Any, state: State, folder: Path) -> State:
+    from peft import get_peft_model_state_dict
+
+    values: State = {}
+    for name in model.peft_config:
+        path = folder / ("" if name == "default" else name) / ADAPTER_SAFE_WEIGHTS_NAME
+        values |= _match(path, map_tensors(path), get_peft_model_state_dict(model, dict(state), name), state)
+    return values
+
+
+def whole_state_dict(sharded: ShardedModel) -> State | None:
+    with sharded.gathering(saving_group(sharded)) as state:
+        values = {id(tensor): realize(tensor) for tensor in {id(t): t for t in (state or {}).values()}.values()}
+        return state and {key: values[id(tensor)] for key, tensor in state.items()}

@@ -1,0 +1,51 @@
+"""The optimizer and scheduler that `accelerator.prepare` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+
+from colo_plugin.engine.engine import Engine
+from colo_plugin.engine.optimizer import ShardedOptimizer
+
+
+class ColoOptimizer(AcceleratedOptimizer):
+    def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
+        super().__init__(optimizer, device_placement=False, scaler=None)
+        self.sharded, self.was_skipped = ShardedOptimizer(optimizer, engine), False
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.was_skipped
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if closure is not None:
+            raise ValueError("ColoPlugin cannot step with a closure. Call accelerator.backward(loss), then step().")
+        if self.gradient_state.sync_gradients:
+            self.was_skipped = not self.sharded.step()
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        if self.gradient_state.sync_gradients:
+            self.sharded.gradients.clear()
+
+    def state_dict(self, *_: Any) -> NoReturn:
+        raise RuntimeError("Optimizer state is sharded. Use accelerator.save_state and load_state, on every rank.")
+
+    load_state_dict = state_dict
+
+
+class ColoScheduler(AcceleratedScheduler):
+    """Accelerate advances a schedule once for each process that takes its own batch. Here, that is each replica."""
+
+    def __init__(self, stock: AcceleratedScheduler, num_replicas: int) -> None:
+        super().__init__(stock.scheduler, stock.optimizers, stock.step_with_optimizer, split_batches=True)
+        self.num_repeats = 1 if stock.split_batches or not stock.step_with_optimizer else num_replicas
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        for _ in range(self.num_repeats if self.gradient_state.sync_gradients else 1):
+            if getattr(self.scheduler, "last_epoch", 0) < getattr(self.scheduler, "total_steps", float("inf")):
+                super().step(*args, **kwargs)

@@ -1,0 +1,178 @@
+"""What a `Trainer` does differently under the plugin. Each override extends the stock method; none copies it."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import logging
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+from colo_plugin.config import refuse
+from colo_plugin.hf import batches, planning
+from colo_plugin.hf.accelerator import connect_cpu_ranks, rival_problems
+from colo_plugin.hf.anatomy import model_problems
+from colo_plugin.hf.callbacks import MemoryCallback, StopSignal, announce
+from colo_plugin.hf.checkpointing import Checkpointing
+from colo_plugin.hf.job import Job, launched_processes
+
+logger = logging.getLogger("colo_plugin")
+_SHARED_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
+    unsupported = {
+        "use_liger_kernel": "the plugin's own fused head and loss replace it",
+        "bf16_full_eval": "use bf16=True, or load the model in bf16",
+        "fp16_full_eval": "use fp16=True, or load the model in fp16",
+        "auto_find_batch_size": "`colo plan` tells what fits",
+        "save_on_each_node": "use a folder that all machines share",
+        "sync_ref_model": "it reads sharded weights outside their modules",
+        "activation_offloading": "use gradient checkpointing",
+    }
+    for name, fix in unsupported.items():
+        if getattr(args, name, False):
+            yield f"{name}=True is not supported: {fix}."
+    if args.n_gpu > 1:
+        yield f"One process sees {args.n_gpu} GPUs. Launch one rank a GPU, or set CUDA_VISIBLE_DEVICES to one."
+    if splits_model and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        yield "train_sampling_strategy='batch_rebalance' gives each rank its own batch. Use 'group_by_length'."
+
+
+class ColoTrainer(Checkpointing, Trainer):
+    _colo_is_mixin = True
+    _colo_plugin: Any
+
+    @property
+    def colo(self) -> Job:
+        return self.accelerator.colo
+
+    def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
+        if connect_cpu_ranks():
+            for given in (*args, *kwargs.values()):
+                if isinstance(given, TrainingArguments):
+                    vars(given).pop("_setup_devices", None)
+                    _ = given.device
+        self._colo_microbatches: list[tuple[Any, Any]] = []
+        self._colo_logs_together = False
+
+    def create_accelerator_and_postprocess(self) -> None:
+        plugin = self._colo_plugin
+        if rivals := rival_problems(lambda key: getattr(self.args, key, None)):
+            refuse(plugin._problems + plugin._settings.layout_problems(launched_processes()) + rivals)
+        super().create_accelerator_and_postprocess()
+        self.colo.timeout = timedelta(seconds=self.args.ddp_timeout)
+        self.colo.choose_layout = lambda settings: planning.plan_for_trainer(self, settings)
+        self.colo.recomputes = lambda: planning.recomputes(self.model, self.args)
+        self.accelerator.colo_is_trained = lambda model: model is self.model
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        plugin = copy.copy(self._colo_plugin)
+        plugin._is_reported_by_trainer = True  # together with the model's and the arguments' problems
+        return super()._build_accelerator_args(**kwargs) | {"plugins": [plugin]}
+
+    def _colo_after_init(self) -> None:
+        settings = self.colo.settings
+        own = _argument_problems(self.args, settings.tp * settings.pp > 1)
+        refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
+        self._colo_memory, self._colo_signal = MemoryCallback(self.colo), StopSignal()
+        self.add_callback(self._colo_memory)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Each rank later moves only its own part."""
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        self.colo.forget_models()
+        return super().call_model_init(trial)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is not None and getattr(self.optimizer, "sharded", None) and self.model not in self.colo.models:
+            self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
+        self._colo_check_folder()
+        self._colo_microbatches = []
+        with self.colo.watchdog.watching(), self._colo_signal.listening():
+            return super().train(*args, **kwargs)
+
+    train.__signature__ = inspect.signature(Trainer.train)  # type: ignore[attr-defined]
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        announce(self.colo, self.model, self.args, self.get_total_train_batch_size(self.args))
+        return prepared
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.colo.topology.replica.size
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        """Trainer sums this over all ranks."""
+        return self._colo_memory.count_tokens(self.model, inputs) / self.colo.topology.replica.size
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(epoch_iterator, batches.SharedBatches):
+            epoch_iterator = batches.SharedBatches(epoch_iterator, self.colo.topology.replica, self.args.device)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """A pipeline needs all of a step's microbatches, so it waits for the last and then returns their whole loss."""
+        stock_step, accelerator = super().training_step, self.accelerator
+        if not self.colo.engine.pipeline:
+            return stock_step(model, inputs, num_items_in_batch)
+        self._colo_microbatches.append((inputs, num_items_in_batch))
+        if not accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        microbatches, self._colo_microbatches = self._colo_microbatches, []
+
+        def loss_of(index: int) -> torch.Tensor:
+            accelerator.colo_captured = []
+            try:
+                stock_step(model, *microbatches[index])
+                return accelerator.colo_captured[0]
+            finally:
+                accelerator.colo_captured = None
+
+        return self.colo.engine.run_pipeline(loss_of, [batches.signature_of(batch) for batch, _ in microbatches])
+
+    def evaluation_loop(self, dataloader: Any, description: str, prediction_loss_only: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        engine = self.colo.engine
+        engine.wants_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        try:
+            with self.colo.watchdog.watching():
+                return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)
+        finally:
+            engine.wants_loss_only = False
+
+    def _colo_agree_on_control(self) -> bool:
+        """A callback may decide on one rank only. Returns whether any rank was told to stop by a signal."""
+        flags = [self._colo_signal.is_set, *(getattr(self.control, name) for name in _SHARED_DECISIONS)]
+        is_signalled, *decisions = map(bool, self.colo.topology.world.largest(flags, "what follows this step"))
+        vars(self.control).update(zip(_SHARED_DECISIONS, decisions, strict=True))
+        return is_signalled
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        is_signalled = self._colo_agree_on_control()
+        if is_signalled:
+            self.control.should_save, self.control.should_evaluate = True, False
+        self._colo_logs_together = True
+        try:
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            self._colo_logs_together = False
+        if is_signalled:
+            logger.warning(f"[colo] Saved step {self.state.global_step} after SIGTERM. Exiting.")
+            raise SystemExit(StopSignal.EXIT_STATUS)
+        self._colo_agree_on_control()
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self._colo_logs_together and "loss" in logs:
+            self._colo_logs_together, pp = False, self.colo.topology.pp
+            # Only the last stage ran the whole loss function, so only it has a subclass's metrics.
+            last = dict(pp.share(logs, "the last stage's logs", pp.size - 1))
+            logs.clear()
+            logs.update(last | self._colo_memory.headline())
+        super().log(logs, *args, **kwargs)

@@ -1,0 +1,20 @@
+"""Picks the implementation of the device interface."""
+
+from __future__ import annotations
+
+import torch
+
+from colo_plugin.memory.cuda import CudaDevice
+from colo_plugin.memory.device import Device
+from colo_plugin.memory.emulated import EmulatedDevice
+
+
+def open_device(torch_device: torch.device, capacity: int | None = None, emulate: bool = False) -> Device:
+    if torch_device.type == "cuda":
+        return CudaDevice(torch_device, capacity)
+    return EmulatedDevice(capacity) if emulate or capacity else Device(torch_device)
+
+
+def default_device(capacity: int | None = None) -> Device:
+    """The current GPU; without one, the CPU, or an emulated device if a capacity is given."""
+    return open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"), capacity)

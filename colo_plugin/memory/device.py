@@ -1,0 +1,119 @@
+"""The one interface to the compute device, and its ledger of model data."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from enum import StrEnum
+from typing import Any
+
+import psutil
+import torch
+
+from colo_plugin.config import format_bytes
+
+
+class Place(StrEnum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+class Kind(StrEnum):
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+
+
+class OutOfDeviceMemory(torch.OutOfMemoryError):
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"out of device memory: {detail} Use gradient checkpointing, a smaller microbatch, placement='auto', "
+            "or more devices with a higher zero_stage, tp_degree or pp_degree."
+        )
+
+
+Wait = Callable[[], None]
+
+
+class Device:
+    """The CPU as the compute device, with no limit. Subclasses add a separate memory."""
+
+    name = "cpu"
+    is_separate = False  # whether the host's memory is another one
+
+    def __init__(self, torch_device: torch.device, capacity: int | None = None) -> None:
+        self.torch_device, self.capacity = torch_device, capacity or sys.maxsize
+        self.held: Counter[tuple[Place, Kind]] = Counter()
+        self.moved: Counter[Place] = Counter()  # bytes, by destination
+        self.entries: dict[int, Place] = {}
+        self.peak = 0
+        self._process = psutil.Process()
+
+    def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+        return self.enter(self._allocate(numel, dtype, place, kind), place, kind)
+
+    def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+        return torch.empty(numel, dtype=dtype)
+
+    def enter(self, tensor: torch.Tensor, place: Place, kind: Kind) -> torch.Tensor:
+        """Count a tensor's storage as model data for as long as it lives."""
+        storage = tensor.untyped_storage()
+        if id(storage) not in self.entries:
+            self.entries[id(storage)] = place
+            self.held[place, kind] += storage.nbytes()
+            weakref.finalize(storage, self._strike, id(storage), kind, storage.nbytes()).atexit = False
+        return tensor
+
+    def _strike(self, key: int, kind: Kind, nbytes: int) -> None:
+        self.held[self.entries.pop(key), kind] -= nbytes
+
+    def model_bytes(self, place: Place = Place.DEVICE) -> int:
+        return sum(self.held[place, kind] for kind in Kind)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
+        """Start a copy between the host and the device. Call the result before using `target`."""
+        self.moved[to] += target.nbytes
+        return self._start_copy(target, source, to)
+
+    def _start_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
+        target.copy_(source)
+        return lambda: None
+
+    def moved_to(self, tensor: torch.Tensor, place: Place, kind: Kind) -> torch.Tensor:
+        """A finished copy of `tensor`, which lies in the other place."""
+        target = self.empty(tensor.numel(), tensor.dtype, place, kind).view(tensor.shape)
+        self.copy(target, tensor, place)()
+        return target
+
+    def used(self) -> int:
+        return self._process.memory_info().rss
+
+    def take_peak(self) -> int:
+        """The most bytes in use since the last call."""
+        recent = self._peak_since_reset()
+        self.peak = max(self.peak, recent)
+        return recent
+
+    def _peak_since_reset(self) -> int:
+        return self.used()
+
+    def synchronize(self) -> None:
+        """Wait for all copies, before the host changes what they read."""
+
+    def computing(self) -> AbstractContextManager[Any]:
+        """The context of forward and backward passes."""
+        return nullcontext()
+
+    def on_host(self) -> AbstractContextManager[Any]:
+        """The context of work that may touch the host's tensors."""
+        return nullcontext()
+
+    def require(self, nbytes: int, what: str) -> None:
+        if nbytes > self.capacity:
+            raise OutOfDeviceMemory(
+                f"{what} need {nbytes} bytes ({format_bytes(nbytes)}), and the device has {self.capacity} "
+                f"({format_bytes(self.capacity)})."
+            )

@@ -1,0 +1,67 @@
+"""Learns how much memory other than model data each period of a step needs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from colo_plugin.memory.choice import default_device
+from colo_plugin.memory.device import Device, Place
+
+
+class MemStatsCollector:
+    """A period runs from one sample to the next.
+
+    Each period's rise is recorded, not its level, so the forecast holds when more activations are alive at its start
+    than during the warm-up, as in a pipeline.
+    """
+
+    def __init__(self, device: Device | None = None) -> None:
+        self.device = device or default_device()
+        self.rises: dict[Hashable, int] = {}
+        self.peak_non_model = 0
+        self.growth = 1.0  # how much larger this batch may be than any recorded one
+        self._period: Hashable = None
+        self._count = self._model = self._other = 0
+
+    def non_model_data(self) -> int:
+        return max(self.device.used() - self.device.model_bytes(), 0)
+
+    def sample(self, period: Hashable = None) -> None:
+        """End the current period and start the next. Unnamed periods are numbered from the start of the step."""
+        self.note_model_data()
+        self._period = self._count if period is None else period
+        self._count += 1
+        self._other = self.non_model_data()
+
+    def note_model_data(self) -> None:
+        """Call on both sides of a change in model data, so that it is not taken for other memory."""
+        peak = max(self.device.take_peak() - max(self._model, self.device.model_bytes()), 0)
+        self._model = self.device.model_bytes()
+        if self._period is not None:
+            self.rises[self._period] = max(self.rises.get(self._period, 0), peak - self._other)
+            self.peak_non_model = max(self.peak_non_model, peak)
+
+    def finish_step(self) -> None:
+        self.note_model_data()
+        self._period, self._count, self.growth = None, 0, 1.0
+
+    @contextmanager
+    def sampling(self, model: torch.nn.Module) -> Iterator[None]:
+        """Run one step, with a sample at each module's start and end."""
+        with ExitStack() as stack:
+            for module in model.modules():
+                stack.enter_context(module.register_forward_pre_hook(lambda *_: self.sample()))
+                stack.enter_context(module.register_forward_hook(lambda *_: self.sample()))
+            stack.callback(self.finish_step)
+            stack.enter_context(self.device.computing())
+            yield
+
+    def next_period_non_model_data_usage(self, device_type: str = "cuda") -> int:
+        """The peak to expect until the next sample. The host runs no forward pass, so it has none."""
+        if device_type in ("cpu", Place.HOST):
+            return 0
+        rise = self.rises.get(self._period, max(self.rises.values(), default=0))
+        return self._other + int(rise * self.growth)

@@ -1,0 +1,88 @@
+"""What the lower layers know about a model, found from its structure alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+# Linear layers with a forward of their own, and whether each stores its weight as (in, out).
+_OTHER_LINEARS = {"Conv1D": True, "FalconLinear": False}
+
+
+def is_linear(module: nn.Module) -> bool:
+    is_known = type(module).forward is nn.Linear.forward or type(module).__name__ in _OTHER_LINEARS
+    return is_known and "weight" in module._parameters and "forward" not in vars(module)
+
+
+def is_transposed(linear: nn.Module) -> bool:
+    return _OTHER_LINEARS.get(type(linear).__name__, False)
+
+
+def count_elements(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(f"{ancestor}.")
+
+
+def lineage(name: str) -> list[str]:
+    """The names of a module's ancestors, from the root down."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts))]
+
+
+@dataclass
+class Anatomy:
+    root: nn.Module
+    config: Any = None  # read for head counts only
+    embeddings: list[nn.Module] = field(default_factory=list)  # tables indexed by token
+    heads: list[nn.Module] = field(default_factory=list)  # linear layers onto the vocabulary
+    styles: list[tuple[str, str]] = field(default_factory=list)  # (pattern, style); the first match wins
+    # For a layer wrapped by low-rank adapters: the base layer, and the adapters' input and output halves.
+    adapted: dict[nn.Module, tuple[nn.Module, list[nn.Module], list[nn.Module]]] = field(default_factory=dict)
+    sample: Callable[[int, torch.device], dict[str, Any]] | None = None  # inputs of a given length, for probes
+    recorded: Callable[[], dict[str, list[Any]]] = dict  # what the running forward has collected from its layers
+    is_encoder_decoder: bool = False
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        return dict(self.root.named_modules())
+
+    @cached_property
+    def linears(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.modules.items() if is_linear(module)}
+
+    @cached_property
+    def stacks(self) -> dict[str, nn.ModuleList]:
+        """The outermost lists of layers, largest first."""
+        found: dict[str, nn.ModuleList] = {}
+        for name, module in self.modules.items():
+            is_stack = isinstance(module, nn.ModuleList) and any(list(layer.children()) for layer in module)
+            if is_stack and not any(is_within(name, outer) for outer in found):
+                found[name] = module  # type: ignore[assignment]
+        return dict(sorted(found.items(), key=lambda item: -count_elements(item[1])))
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        """The layers of the main stack."""
+        return list(next(iter(self.stacks.values()), []))
+
+    @cached_property
+    def width(self) -> int:
+        """The hidden size: the commonest side of a linear layer."""
+        sides = Counter(side for linear in self.linears for side in linear.weight.shape)  # type: ignore[union-attr]
+        return getattr(self.config, "hidden_size", None) or max(sides, key=sides.__getitem__, default=1)
+
+    def unit_of(self, parameter_name: str) -> str:
+        """The layer, or else the module, whose weights are fetched together with this one."""
+        for stack in self.stacks:
+            if is_within(parameter_name, stack):
+                return f"{stack}.{parameter_name[len(stack) + 1 :].split('.')[0]}"
+        return parameter_name.rpartition(".")[0]

@@ -1,0 +1,117 @@
+"""The head and the cross-entropy as one operation, a block of this rank's vocabulary at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from colo_plugin.ops.collectives import Enter
+from colo_plugin.ops.embedding import local_ids
+from colo_plugin.ops.linear import LocalLinear, add_product
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
+BLOCK_ELEMENTS = 2**22
+SMALLEST_BLOCK = 2048  # narrower matmuls waste a GPU
+KEPT_ELEMENTS = 2**23  # logits up to this size are kept for backward; larger ones are computed again
+
+
+def fused_cross_entropy(
+    hidden: torch.Tensor, target: torch.Tensor, head: LocalLinear, transforms: Sequence[Transform]
+) -> torch.Tensor:
+    """Each row's loss, in float32."""
+    weight = head.weight
+    if weight.home is None:
+        weight.scope.on_absent(weight.name)
+        return hidden.float().sum(1) * torch.nan
+    if weight.split:
+        hidden = Enter.apply(hidden, weight.scope)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _CrossEntropy.apply(hidden, weight.anchor, head.read_bias(), target, head, transforms)
+
+
+def _blocks(num_rows: int, vocabulary: int) -> list[slice]:
+    width = max(BLOCK_ELEMENTS // max(num_rows, 1), SMALLEST_BLOCK)
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+
+
+def _raw_logits(hidden: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, block: slice) -> torch.Tensor:
+    logits = hidden @ matrix[block].to(hidden.dtype).T
+    return logits if bias is None else logits.add_(bias[block])
+
+
+def _finish(logits: torch.Tensor, transforms: Sequence[Transform]) -> torch.Tensor:
+    for transform in transforms:
+        logits = transform(logits)
+    return logits.float()
+
+
+def _targets_in(block: slice, columns: torch.Tensor, is_here: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    is_inside = is_here & (columns >= block.start) & (columns < block.stop)
+    return ((columns - block.start) * is_inside).unsqueeze(1), is_inside
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        anchor: Any,
+        bias: torch.Tensor | None,
+        target: torch.Tensor,
+        head: LocalLinear,
+        transforms: Sequence[Transform],
+    ) -> torch.Tensor:
+        weight, tp = head.weight, head.weight.scope.tp
+        matrix, (columns, is_here) = weight.local(), local_ids(target, weight)
+        keeps = any(ctx.needs_input_grad) and len(hidden) * len(matrix) <= KEPT_ELEMENTS
+        totals = hidden.new_zeros(tp.size if weight.split else 1, 2, len(hidden), dtype=torch.float32)
+        log_sum, picked = totals[tp.index if weight.split else 0]
+        log_sum.fill_(-torch.inf)
+        ctx.kept = {}
+        for block in _blocks(len(hidden), len(matrix)):
+            raw = _raw_logits(hidden, matrix, bias, block)
+            logits, (index, is_inside) = _finish(raw, transforms), _targets_in(block, columns, is_here)
+            torch.logaddexp(log_sum, logits.logsumexp(1), out=log_sum)
+            picked += torch.where(is_inside, logits.gather(1, index).squeeze(1), 0)
+            if keeps:
+                ctx.kept[block.start] = raw
+        if weight.split:
+            tp.all_gather(totals.view(-1)).wait()
+        log_sum = totals[:, 0].logsumexp(0)
+        ctx.weights, ctx.transforms = [weight], transforms
+        ctx.save_for_backward(hidden, bias, columns, is_here, log_sum)
+        return log_sum - totals[:, 1].sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        (weight,), (hidden, bias, columns, is_here, log_sum) = ctx.weights, ctx.saved_tensors
+        learns = weight.scope.wants_weight_gradients() and ctx.needs_input_grad[1]
+        matrix, grad_hidden = weight.local(), torch.zeros_like(hidden, dtype=torch.float32)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+
+        def run_blocks(buffer: torch.Tensor | None = None, is_garbage: bool = False) -> None:
+            for block in _blocks(len(hidden), len(matrix)):
+                raw = ctx.kept.pop(block.start, None)
+                raw = (_raw_logits(hidden, matrix, bias, block) if raw is None else raw).requires_grad_()
+                with torch.enable_grad():
+                    logits = _finish(raw, ctx.transforms)
+                index, is_inside = _targets_in(block, columns, is_here)
+                slope = (logits - log_sum.unsqueeze(1)).exp_().scatter_add_(1, index, -is_inside.unsqueeze(1).float())
+                slope *= grad.unsqueeze(1)
+                if logits is not raw:
+                    (slope,) = torch.autograd.grad(logits, raw, slope)
+                add_product(grad_hidden, False, slope, matrix[block].to(slope.dtype))
+                if buffer is not None:
+                    add_product(buffer[block], is_garbage, slope.T, hidden)
+                if grad_bias is not None:
+                    grad_bias[block] = slope.sum(0)
+
+        # Postponing this weight gradient would mean keeping the logits, so it never waits.
+        if learns:
+            with weight.gradient() as destination:
+                run_blocks(*destination)
+        else:
+            run_blocks()
+        return grad_hidden.to(hidden.dtype), None, grad_bias, None, None, None

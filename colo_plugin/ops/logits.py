@@ -1,0 +1,180 @@
+"""Logits that exist only if someone reads them.
+
+The head returns a promise. Scaling, capping, casting, shifting and flattening extend the promise, and a cross-entropy
+keeps it unredeemed. So the model's own code runs unchanged, and anything else just gets the full logits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from colo_plugin.ops.collectives import Enter, Gather, last_dim_layout
+from colo_plugin.ops.cross_entropy import Transform, fused_cross_entropy
+from colo_plugin.ops.linear import LocalLinear, compute_dtype
+from colo_plugin.tensor.deferred import Deferred
+from colo_plugin.tensor.operations import METADATA, operation_name
+
+_NEEDS_NO_VALUES = METADATA - {"set", "data_ptr", "register_hook", "retain_grad"}
+_ARITHMETIC = {"mul", "rmul", "div", "truediv", "tanh"}
+_CASTS = {"float", "to", "contiguous"}
+
+
+class Head:
+    """The forward of a linear layer onto the vocabulary."""
+
+    def __init__(self, linear: LocalLinear) -> None:
+        self.linear, self.weight, self.scope = linear, linear.weight, linear.weight.scope
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        hidden = input.to(compute_dtype(input))
+        if not self.scope.defers_logits:
+            return self.logits(hidden)
+        num_updates = self.scope.num_updates
+        value = _Value(lambda: self.logits(hidden))
+
+        def check_is_current() -> None:
+            if num_updates != self.scope.num_updates:
+                raise RuntimeError("Logits are computed when first read. Read them before the optimizer's step.")
+
+        value.check = check_is_current
+        return _Promise(self, hidden, (), hidden.dtype, value).as_tensor()
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            if self.weight.split is None or self.weight.home is None:
+                return self.linear(hidden)
+            layout = last_dim_layout(hidden, self.weight.shape[0], self.weight.split, self.scope)
+            return Gather.apply(self.linear(Enter.apply(hidden, self.scope)), layout, self.scope)
+
+
+class _Value:
+    """Computed at most once, in the grad mode in which it was promised."""
+
+    def __init__(self, compute: Callable[[], torch.Tensor], parent: _Value | None = None) -> None:
+        self.compute, self.parent, self.grad_enabled = compute, parent, torch.is_grad_enabled()
+        self.tensor: torch.Tensor | None = None
+        self.check: Callable[[], None] = parent.check if parent else lambda: None
+
+    def get(self) -> torch.Tensor:
+        if self.tensor is None:
+            self.check()
+            with torch.set_grad_enabled(self.grad_enabled):
+                self.tensor = self.compute()
+        return self.tensor
+
+    @property
+    def was_read(self) -> bool:
+        return self.tensor is not None or (self.parent is not None and self.parent.was_read)
+
+
+@dataclass(frozen=True)
+class _Promise:
+    head: Head
+    hidden: torch.Tensor  # with the same leading dims as the logits
+    transforms: tuple[Transform, ...]
+    dtype: torch.dtype
+    value: _Value
+
+    def as_tensor(self) -> torch.Tensor:
+        return _Attach.apply(self.hidden, self.head.weight.anchor, self)
+
+    def extend(self, func: Callable[..., Any], rest: tuple[Any, ...], kwargs: dict[str, Any]) -> _Promise | None:
+        """The promise of `func(logits, *rest)`, if that keeps each position's row of logits whole."""
+        name, vocabulary = operation_name(func), self.head.weight.shape[0]
+        if func.__name__.endswith("_") and not func.__name__.endswith("__"):
+            return None
+
+        def apply(logits: torch.Tensor) -> torch.Tensor:
+            return func(logits, *rest, **kwargs)
+
+        after = replace(self, value=_Value(lambda: apply(self.value.get()), self.value))
+        if name in _ARITHMETIC and not kwargs and all(isinstance(x, int | float) for x in rest):
+            return replace(after, transforms=(*self.transforms, apply))
+        if name in _CASTS and not any(isinstance(x, torch.Tensor) for x in rest):
+            like = apply(self.hidden.new_empty(0, dtype=self.dtype))
+            if like.device == self.hidden.device and like.is_floating_point():
+                cast = () if like.dtype == self.dtype else (apply,)
+                return replace(after, transforms=(*self.transforms, *cast), dtype=like.dtype)
+        if name in ("view", "reshape") and len(rest) > 1 and not kwargs:
+            shape = torch.empty(*self.hidden.shape[:-1], vocabulary, device="meta").reshape(rest).shape
+            if shape[-1] == vocabulary:
+                return replace(after, hidden=self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
+        if name == "getitem" and _keeps_last_dim(rest[0], self.hidden.dim()):
+            return replace(after, hidden=self.hidden[rest[0]])
+        return None
+
+
+def _keeps_last_dim(index: Any, ndim: int) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    if not parts or not all(part is Ellipsis or isinstance(part, int | slice) for part in parts):
+        return False
+    return parts[-1] == slice(None) or (Ellipsis not in parts and len(parts) < ndim)
+
+
+class LazyLogits(Deferred):
+    promise: _Promise
+    __hash__ = object.__hash__
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.promise.value.get()[index] = value
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if operation_name(func) in _NEEDS_NO_VALUES:
+                return func(*args, **kwargs)
+            promise = args[0].promise if args and isinstance(args[0], LazyLogits) else None
+            # Logits that were read may have been changed in place, so from then on only they count.
+            if promise and not promise.value.was_read:
+                if func is functional.cross_entropy and _can_fuse(promise, args[1], kwargs):
+                    return _loss(promise, args[1], kwargs["ignore_index"], kwargs["reduction"])
+                if extended := promise.extend(func, args[1:], kwargs):
+                    return extended.as_tensor()
+        args, kwargs = tree_map_only(LazyLogits, lambda logits: logits.promise.value.get(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _can_fuse(promise: _Promise, target: torch.Tensor, options: dict[str, Any]) -> bool:
+    extras = [options[key] for key in ("weight", "size_average", "reduce")]
+    is_plain = all(extra is None for extra in extras) and not options["label_smoothing"]
+    return is_plain and promise.hidden.dim() == 2 and target.shape == promise.hidden.shape[:1]
+
+
+def _loss(promise: _Promise, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    promise.value.check()
+    labelled = (target != ignore_index).nonzero().squeeze(1)
+    losses = fused_cross_entropy(promise.hidden[labelled], target[labelled], promise.head.linear, promise.transforms)
+    if reduction == "none":
+        losses = losses.new_zeros(len(target)).index_copy(0, labelled, losses)
+    else:
+        losses = losses.sum() / (max(len(labelled), 1) if reduction == "mean" else 1)
+    return losses if torch.is_autocast_enabled(target.device.type) else losses.to(promise.dtype)
+
+
+class _Attach(torch.autograd.Function):
+    """Puts the promise in the graph, for custom autograd functions, which take it with no chance to intercept."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, anchor: Any, promise: _Promise) -> torch.Tensor:
+        ctx.promise = promise
+        shape = (*hidden.shape[:-1], promise.head.weight.shape[0])
+        logits = LazyLogits(shape, promise.dtype, hidden.device, promise.value.get)
+        logits.promise = promise
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:  # type: ignore[override]
+        hidden = ctx.promise.hidden.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = ctx.promise.head.logits(hidden)
+            for transform in ctx.promise.transforms:
+                logits = transform(logits)
+        logits.backward(grad)
+        return hidden.grad, None, None

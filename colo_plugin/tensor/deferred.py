@@ -1,0 +1,109 @@
+"""A tensor with a shape and no storage, whose value is produced each time that an operation needs it.
+
+It stands for weights that are elsewhere: on other ranks, on the host, or on disk.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+# Autograd saves the results of these, so they stay deferred too, or a graph would pin the real weight.
+_VIEWS = {
+    aten.alias, aten.detach, aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.expand,
+    aten.select, aten.slice, aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
+}  # fmt: skip
+_COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
+
+
+class Deferred(torch.Tensor):
+    produce: Callable[[], torch.Tensor]
+    is_private_copy = False
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        produce: Callable[[], torch.Tensor],
+        strides: Sequence[int] | None = None,
+    ) -> Self:
+        tensor = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), strides=strides, dtype=dtype, device=device)
+        tensor.produce = produce
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return torch.UntypedStorage(0)
+
+    def tolist(self) -> Any:
+        return self.produce().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.produce().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.produce().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.produce().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+
+        def run() -> Any:
+            real_args, real_kwargs = tree_map_only(Deferred, lambda x: x.produce(), (args, kwargs))
+            return func(*real_args, **real_kwargs)
+
+        tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        is_copy = func.overloadpacket in _COPIES
+        if (is_copy or func.overloadpacket in _VIEWS) and all(isinstance(x, Deferred) for x in tensors):
+            on_meta = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory")}
+            like = func(*tree_map_only(Deferred, _meta_like, args), **on_meta)
+            device = kwargs.get("device") or tensors[0].device
+            if isinstance(like, torch.Tensor):
+                result = cls.derive(like, device, run)
+                result.is_private_copy = is_copy
+                return result
+            return [cls.derive(part, device, lambda i=i: run()[i]) for i, part in enumerate(like)]  # type: ignore[misc]
+        if func._schema.is_mutable and isinstance(target := tensors[0], Deferred):
+            if not target.is_private_copy:
+                target.produce()  # a stand-in with no value has the better message
+                raise RuntimeError(f"{func} would change a temporary copy of a sharded weight, and be lost.")
+            value = target.produce()
+            target.produce = lambda: value
+            run()
+            return target
+        return run()
+
+    @classmethod
+    def derive(cls, like: torch.Tensor, device: torch.device, produce: Callable[[], torch.Tensor]) -> Deferred:
+        return Deferred(like.shape, like.dtype, device, produce, like.stride())
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def unreadable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, message: str) -> Deferred:
+    """A stand-in that has metadata, and raises `message` when its values are used."""
+
+    def refuse() -> NoReturn:
+        raise RuntimeError(message)
+
+    return Deferred(shape, dtype, device, refuse)
+
+
+def realize(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.produce() if isinstance(tensor, Deferred) else tensor

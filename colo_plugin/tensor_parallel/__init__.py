@@ -1,0 +1,1 @@
+"""Splits a model over the tensor-parallel ranks. Internal."""

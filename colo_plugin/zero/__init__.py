@@ -1,0 +1,1 @@
+"""The chunk engine: ZeRO stages and placement. Internal."""

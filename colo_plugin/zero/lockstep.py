@@ -1,0 +1,64 @@
+"""Keeps the data-parallel ranks' gathers and reductions in one order, whatever each one's batch makes it do."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+from colo_plugin.comm.group import Group
+from colo_plugin.zero.chunk import Chunk
+
+MOST_FLUSHES_IN_FLIGHT = 2
+
+
+class Lockstep:
+    """Before each collective the ranks pool their wishes on the host, and all of them carry out all the wishes.
+
+    A rank that has finished its pass keeps serving the others. So a skipped layer, an unused expert, another eviction
+    or a shorter generation cannot hang the job.
+    """
+
+    def __init__(self, dp: Group) -> None:
+        self.dp = dp
+        self.chunks: list[Chunk] = []
+        self.flushes: deque[tuple[Chunk, Iterator[None]]] = deque()
+        self.make_room: Callable[[int], None] = lambda nbytes: None
+
+    def request(self, fetch: Sequence[Chunk] = (), flush: Sequence[Chunk] = (), is_busy: bool = True) -> bool:
+        """Start these, and whatever the others ask for. Returns whether any rank is still in its pass."""
+        wishes = [(chunk in fetch) + 2 * (chunk in flush) for chunk in self.chunks]
+        *flags, anyone_is_busy = self.dp.largest(
+            [*(wish & 1 for wish in wishes), *(wish >> 1 for wish in wishes), is_busy], "the next ZeRO gather or reduction"
+        )
+        for chunk, is_wanted in zip(self.chunks, flags[len(self.chunks) :], strict=True):
+            if is_wanted:
+                self._start_flush(chunk)
+        for chunk, is_wanted in zip(self.chunks, flags, strict=False):
+            if is_wanted:
+                is_a_favour = chunk not in fetch and chunk.copy.payload is None
+                if is_a_favour:
+                    self.make_room(chunk.nbytes)
+                chunk.start_fetch()
+                if is_a_favour:
+                    chunk.drop_copy()
+        return bool(anyone_is_busy)
+
+    def serve_the_others(self) -> None:
+        while self.request(is_busy=False):
+            pass
+
+    def _start_flush(self, chunk: Chunk) -> None:
+        if any(other is chunk for other, _ in self.flushes):
+            self.finish_flushes()
+        if chunk.grad.payload is None and not chunk.keeps_gradient:
+            self.make_room(chunk.grad_nbytes)
+        flush = chunk.flush()
+        next(flush)
+        earlier = list(self.flushes)
+        self.flushes = deque([entry for entry in earlier if next(entry[1], entry) is None])
+        self.flushes.append((chunk, flush))
+        self.finish_flushes(MOST_FLUSHES_IN_FLIGHT)
+
+    def finish_flushes(self, leaving: int = 0) -> None:
+        while len(self.flushes) > leaving:
+            deque(self.flushes.popleft()[1], maxlen=0)
