@@ -81,7 +81,9 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
         with safe_open(path, "pt") as file:
             return {name: file.get_slice(name)[...] for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} is missing or truncated ({error}). Resume from an earlier checkpoint.") from error
+        raise CheckpointError(
+            f"{path} is missing or truncated ({error}). Resume from an earlier checkpoint."
+        ) from error
 
 
 def _flush_to_disk(path: Path) -> None:

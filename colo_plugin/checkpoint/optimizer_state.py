@@ -41,7 +41,11 @@ class HeldState:
 
 
 def save_optimizer_state(
-    folder: Path, held: Mapping[str, HeldState], shapes: Mapping[str, Sequence[int]], about: dict[str, Any], world: Group
+    folder: Path,
+    held: Mapping[str, HeldState],
+    shapes: Mapping[str, Sequence[int]],
+    about: dict[str, Any],
+    world: Group,
 ) -> None:
     """`held` leaves out what an earlier rank also holds."""
     file, tensors, entries = f"colo_optimizer-{world.index:05d}.safetensors", {}, {}

@@ -55,7 +55,9 @@ class Engine:
         self._check_tokens(tokens)
         if is_training and topology.world.size > 1:
             self.num_forwards += 1
-            self.detour.start(self.seed, self.scope.num_updates, self.num_forwards, topology.dp.index, topology.pp.index)
+            self.detour.start(
+                self.seed, self.scope.num_updates, self.num_forwards, topology.dp.index, topology.pp.index
+            )
         state = dict(is_in_forward=True, splits_sequence=has_graph, defers_logits=defers_logits)
         with self.device.computing(), self.scope.setting(**state):
             try:

@@ -77,7 +77,9 @@ class ShardedModel:
         for projection in plan.loose:
             if is_here(projection.base):
                 self.patches.wrap(projection.module, "forward", SplitLinear(projection, self.linears).gathered)
-        regions: list[Region] = [LinearRegion(r, self.linears, self.patches) for r in plan.regions if is_here(r.row.base)]
+        regions: list[Region] = [
+            LinearRegion(r, self.linears, self.patches) for r in plan.regions if is_here(r.row.base)
+        ]
         return regions + [ExpertsRegion(m, self.engine.scope, self.patches) for m in plan.experts if is_here(m)]
 
     def _guard(self) -> None:
@@ -96,7 +98,9 @@ class ShardedModel:
         hook = self.root.register_load_state_dict_post_hook(lambda *_: self._refresh_masters())
         patches.undoers.append(hook.remove)
 
-    def _call(self, module: nn.Module, spans_stages: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, module: nn.Module, spans_stages: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         engine, pipeline = self.engine, self.engine.pipeline
         if engine.scope.is_running:
             return call(*args, **kwargs)

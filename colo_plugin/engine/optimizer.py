@@ -128,7 +128,11 @@ class ShardedOptimizer:
         about = {
             "optimizer": type(self.optimizer).__name__,
             "param_groups": [
-                {key: v.item() if isinstance(v, torch.Tensor) else v for key, v in g.items() if key not in _LOCAL_OPTIONS}
+                {
+                    key: v.item() if isinstance(v, torch.Tensor) else v
+                    for key, v in g.items()
+                    if key not in _LOCAL_OPTIONS
+                }
                 for g in self.optimizer.param_groups
             ],
             "loss_scale": asdict(loss_scale) if loss_scale else None,

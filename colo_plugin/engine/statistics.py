@@ -32,7 +32,9 @@ class Statistics:
     def _waited(self) -> tuple[float, float]:
         """Seconds that the host spent waiting: for other pipeline stages, and for everything else."""
         topology = self.topology
-        for_stages = topology.pp.seconds_waited + sum(g.seconds_waited for g in topology.groups if g.name == "tied-weight")
+        for_stages = topology.pp.seconds_waited + sum(
+            g.seconds_waited for g in topology.groups if g.name == "tied-weight"
+        )
         return for_stages, sum(group.seconds_waited for group in topology.groups) - for_stages
 
     def sample(self, phase: str) -> None:
@@ -45,7 +47,9 @@ class Statistics:
         now[Place.HOST]["other"] = max(resident - on_host, 0)
         for place in Place:
             self.peaks[place] |= Counter(now[place])
-        self.timeline.append({"seconds": round(time.perf_counter() - self.started, 4), "phase": phase, **now[Place.DEVICE]})
+        self.timeline.append(
+            {"seconds": round(time.perf_counter() - self.started, 4), "phase": phase, **now[Place.DEVICE]}
+        )
         if len(self.timeline) > MOST_TIMELINE_POINTS:  # keep the higher of each pair
             pairs = zip(self.timeline[::2], self.timeline[1::2], strict=False)
             self.timeline = [max(pair, key=lambda p: sum(p[key] for key in now[Place.DEVICE])) for pair in pairs]
@@ -54,7 +58,11 @@ class Statistics:
         seconds, moved = time.perf_counter() - self.started, self.device.moved - self.moved_before
         idle, communication = (now - was for now, was in zip(self._waited(), self.waited_before, strict=True))
         self.last_step = {
-            "seconds": {"compute": max(seconds - idle - communication, 0), "communication": communication, "idle": idle},
+            "seconds": {
+                "compute": max(seconds - idle - communication, 0),
+                "communication": communication,
+                "idle": idle,
+            },
             "host_to_device_bytes": moved[Place.DEVICE],
             "device_to_host_bytes": moved[Place.HOST],
             "timeline": self.timeline,

@@ -188,11 +188,13 @@ class ColoAccelerator(Accelerator):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         state = self.gradient_state
         num_rows = (batches.rows_in_last_round(state.active_dataloader) if state.end_of_dataloader else 0) or None
-        values = input_data.values() if hasattr(input_data, "values") and not torch.is_tensor(input_data) else [input_data]
+        values = (
+            input_data.values() if hasattr(input_data, "values") and not torch.is_tensor(input_data) else [input_data]
+        )
         if not use_gather_object and all(map(torch.is_tensor, tree_leaves(list(values)))):
             return recursively_apply(lambda rows: rows[:num_rows], self.gather(input_data))
         replicas = self._colo_replicas().collect(input_data, "the objects to gather")
-        return (input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows])
+        return input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def combine(value: torch.Tensor) -> torch.Tensor:
@@ -210,11 +212,15 @@ class ColoAccelerator(Accelerator):
         """Whole, on the main process's host. Every rank calls it."""
         return saving.whole_state_dict(self.colo.shard(model))
 
-    def save_model(self, model: nn.Module, save_directory: str | Path, max_shard_size: int | str = "5GB", **_: Any) -> None:
+    def save_model(
+        self, model: nn.Module, save_directory: str | Path, max_shard_size: int | str = "5GB", **_: Any
+    ) -> None:
         saving.save_model(self.colo.shard(model), Path(save_directory), max_shard_size)
 
     def save_state(self, output_dir: str | None = None, **kwargs: Any) -> str:
-        return loop_state.save(self, output_dir, lambda folder: super(ColoAccelerator, self).save_state(folder, **kwargs))
+        return loop_state.save(
+            self, output_dir, lambda folder: super(ColoAccelerator, self).save_state(folder, **kwargs)
+        )
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         loop_state.load(self, lambda: super(ColoAccelerator, self).load_state(input_dir, *args, **kwargs))

@@ -39,7 +39,9 @@ def describe(model: nn.Module, settings: Settings) -> Anatomy:
             m for m in model.modules() if isinstance(m, nn.Embedding) and any(m.weight is weight for weight in weights)
         ]
     if isinstance(head := inner.get_output_embeddings(), nn.Module):
-        anatomy.heads = [m for name, m in head.named_modules() if isinstance(m, nn.Linear) and is_linear(m) and "lora_" not in name]
+        anatomy.heads = [
+            m for name, m in head.named_modules() if isinstance(m, nn.Linear) and is_linear(m) and "lora_" not in name
+        ]
     if "input_ids" in inspect.signature(type(inner).forward).parameters:
         anatomy.sample = partial(_sample, anatomy)
     return anatomy

@@ -104,7 +104,10 @@ def _tensor_parallel_rows(model: ShardedModel) -> Iterator[tuple[str, str]]:
     for weight in model.weights:
         sizes[_without_numbers(weight.name)] += 0 if weight.split else weight.shape.numel()
     share = sizes.total() / max(sum(weight.shape.numel() for weight in model.weights), 1)
-    yield "Replicated over tp", f"{share:.2%} of the weights: {', '.join(name for name, n in sizes.most_common(4) if n)}"
+    yield (
+        "Replicated over tp",
+        f"{share:.2%} of the weights: {', '.join(name for name, n in sizes.most_common(4) if n)}",
+    )
     if slow := Counter(type(region.module).__name__ for region in model.regions if region.mode == Mode.GATHERED):
         yield "Gathered (slower)", ", ".join(f"{count} x {name}" for name, count in slow.items())
 
@@ -118,7 +121,10 @@ def announce(job: Job, model: nn.Module, args: Any, global_batch: int) -> None:
     rows = [
         ("Layout", "tp {tp_degree} x pp {pp_degree} x dp {dp_degree}, ZeRO stage {zero_stage}".format(**layout)),
         ("Device", f"{device.name}{' (no GPU)' * (device.name == 'emulated')}{limit}, placement {layout['placement']}"),
-        ("Global batch", f"{global_batch} = {args.train_batch_size} x {layout['dp_degree']} dp x {num_microbatches} steps"),
+        (
+            "Global batch",
+            f"{global_batch} = {args.train_batch_size} x {layout['dp_degree']} dp x {num_microbatches} steps",
+        ),
     ]
     if job.settings.tp > 1:
         rows += _tensor_parallel_rows(sharded)

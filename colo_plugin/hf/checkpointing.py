@@ -105,7 +105,10 @@ class Checkpointing(Trainer):
         self.lr_scheduler.load_state_dict(_load_small_file(folder / SCHEDULER_NAME))
         if gradients.loss_scale and (folder / SCALER_NAME).exists():
             gradients.loss_scale = LossScale.from_torch(_load_small_file(folder / SCALER_NAME))
-        before, now = about.get("global_batch") or self._colo_stock_batch(folder), self.get_total_train_batch_size(self.args)
+        before, now = (
+            about.get("global_batch") or self._colo_stock_batch(folder),
+            self.get_total_train_batch_size(self.args),
+        )
         if before and before != now and self.is_world_process_zero():
             logger.warning(
                 f"[colo] {folder} was trained with a global batch of {before}, and this run has {now}. The schedule "

@@ -78,5 +78,3 @@ def _take_over(content: dict[str, Any], args: argparse.Namespace) -> None:
         args.cpu = content["use_cpu"] = count == 1
     content["distributed_type"] = "MULTI_GPU" if count > 1 else "NO"
     os.environ[ENVIRONMENT_VARIABLE] = json.dumps(section)
-
-

@@ -41,7 +41,12 @@ def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, k
 
     if settings.tp > 1 and wants("output_attentions"):
         raise RuntimeError("output_attentions would hold one rank's heads only. Use gather_model(model) first.")
-    if settings.sequence_parallel and torch.is_grad_enabled() and wants("output_hidden_states") and not scope.is_probing:
+    if (
+        settings.sequence_parallel
+        and torch.is_grad_enabled()
+        and wants("output_hidden_states")
+        and not scope.is_probing
+    ):
         raise RuntimeError("output_hidden_states would hold one rank's tokens only. Turn sequence_parallel off.")
     if settings.pp > 1:
         if any(kwargs.get(name) is not None for name in ("cache", "past_key_values", "cache_params")):

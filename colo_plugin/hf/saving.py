@@ -64,7 +64,13 @@ def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = 
         if isinstance(model, PreTrainedModel):
             with tempfile.TemporaryDirectory() as scratch:  # everything but the weights is the library's own work
                 type(model).save_pretrained(model, scratch, state_dict={}, **options)
-                shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True, copy_function=shutil.copyfile)
+                shutil.copytree(
+                    scratch,
+                    folder,
+                    ignore=shutil.ignore_patterns("*.safetensors"),
+                    dirs_exist_ok=True,
+                    copy_function=shutil.copyfile,
+                )
         write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
 
 
@@ -87,8 +93,12 @@ def as_saved(model: Any, state: State) -> State:
         return state
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
     tokens: dict[int, torch.Tensor] = {}
-    stand_ins = {key: tokens.setdefault(id(value), torch.empty(1)) for key, value in state.items() if key not in ignored}
-    return revert_weight_conversion(model, {key: state[key] for key in remove_tied_weights_from_state_dict(stand_ins, model)})
+    stand_ins = {
+        key: tokens.setdefault(id(value), torch.empty(1)) for key, value in state.items() if key not in ignored
+    }
+    return revert_weight_conversion(
+        model, {key: state[key] for key in remove_tied_weights_from_state_dict(stand_ins, model)}
+    )
 
 
 def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
@@ -106,7 +116,9 @@ def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
         write_tensors(folder / name, content)
     if len(files) > 1:
         weight_map = {key: name for name, content in zip(names, files, strict=True) for key in content}
-        write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
+        write_json(
+            folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2
+        )
         names.append(SAFE_WEIGHTS_INDEX_NAME)
     for old in folder.iterdir():  # from an earlier save, they would hide the new files
         if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?", old.name) and old.name not in names:

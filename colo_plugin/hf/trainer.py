@@ -91,7 +91,11 @@ class ColoTrainer(Checkpointing, Trainer):
         return super().call_model_init(trial)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is not None and getattr(self.optimizer, "sharded", None) and self.model not in self.colo.models:
+        if (
+            self.optimizer is not None
+            and getattr(self.optimizer, "sharded", None)
+            and self.model not in self.colo.models
+        ):
             self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
         self._colo_check_folder()
         self._colo_microbatches = []
@@ -137,10 +141,14 @@ class ColoTrainer(Checkpointing, Trainer):
 
         return self.colo.engine.run_pipeline(loss_of, [batches.signature_of(batch) for batch, _ in microbatches])
 
-    def evaluation_loop(self, dataloader: Any, description: str, prediction_loss_only: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self, dataloader: Any, description: str, prediction_loss_only: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
         engine = self.colo.engine
-        engine.wants_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        engine.wants_loss_only = (
+            self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        )
         try:
             with self.colo.watchdog.watching():
                 return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)

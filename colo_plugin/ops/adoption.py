@@ -24,7 +24,9 @@ from colo_plugin.tensor.transfer import borrowed_boxes
 HOW_TO_READ = "Call the module, or get a plain model with colo_plugin.gather_model(model) on every rank."
 
 
-def adopt_weights(anatomy: Anatomy, splits: Mapping[nn.Parameter, Shard], scope: Scope, patches: Patches) -> list[Weight]:
+def adopt_weights(
+    anatomy: Anatomy, splits: Mapping[nn.Parameter, Shard], scope: Scope, patches: Patches
+) -> list[Weight]:
     """One `Weight` for each distinct parameter. No value moves yet."""
     weights: dict[int, Weight] = {}
     for prefix, module in anatomy.modules.items():

@@ -37,7 +37,11 @@ class P2P:
         return self._talk(1, None, False, (shape, dtype))
 
     def send_forward_recv_backward(
-        self, x: Payload, grad_shape: Shapes | None = None, dtype: torch.dtype = torch.float32, with_header: bool = False
+        self,
+        x: Payload,
+        grad_shape: Shapes | None = None,
+        dtype: torch.dtype = torch.float32,
+        with_header: bool = False,
     ) -> Payload | None:
         return self._talk(1, x, with_header, (grad_shape, dtype))
 

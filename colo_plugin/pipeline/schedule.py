@@ -172,7 +172,9 @@ def _group_transfers(events: list[tuple[int, int, Compute | Message]], rank: int
 def idle_share(name: str, num_ranks: int, num_microbatches: int) -> float:
     """The share of a step that a rank waits, with equal costs for the forward and the two gradients."""
     orders = orders_of(name, num_ranks, num_microbatches)
-    end = max(starts[-1] + EQUAL_COSTS[order[-1].step] for order, starts in zip(orders, start_times(orders), strict=True))
+    end = max(
+        starts[-1] + EQUAL_COSTS[order[-1].step] for order, starts in zip(orders, start_times(orders), strict=True)
+    )
     return 1 - sum(EQUAL_COSTS[compute.step] for compute in orders[0]) / end
 
 

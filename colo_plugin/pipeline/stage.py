@@ -64,7 +64,9 @@ class Stages:
             if (is_first and not run.num_started) or (is_last and run.is_past_layers):
                 raise Refusal(f"The model uses {name} on a pipeline stage that does not hold it.")
 
-    def _layer(self, anatomy: Anatomy, cut: Cut, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _layer(
+        self, anatomy: Anatomy, cut: Cut, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         run = self.run
         if torch._C._current_graph_task_id() != -1:
             return forward(*args, **kwargs)

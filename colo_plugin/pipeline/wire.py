@@ -40,7 +40,9 @@ def assemble(form: Form, tensors: Iterator[torch.Tensor]) -> Any:
     if form[0] in ("tensor", "plain"):
         return next(tensors) if form[0] == "tensor" else form[1]
     items = [assemble(item, tensors) for item in form[1]]
-    return dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
+    return (
+        dict(zip(form[2], items, strict=True)) if form[0] == "dict" else tuple(items) if form[0] == "tuple" else items
+    )
 
 
 def send_form(host: P2P, form: Form, stage: int) -> Pending:

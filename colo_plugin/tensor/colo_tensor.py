@@ -94,7 +94,7 @@ class ColoTensor(torch.Tensor):
                 )
 
             def place(result: torch.Tensor) -> torch.Tensor:
-                if isinstance(result, ColoTensor):
+                if type(result) is not torch.Tensor:
                     return result
                 whole = Layout(tuple(result.shape), layouts[0].mesh, (Replicate(),) * len(layouts[0].placements))
                 return ColoTensor.wrap(result, split or whole)
@@ -140,7 +140,9 @@ def _works_on_shards(name: str, layout: Layout, tensors: list[torch.Tensor]) -> 
         if isinstance(tensor, ColoTensor) and not tensor.placed.is_whole:
             return tensor.placed == layout
         sizes = enumerate(tensor.shape, start=ndim - tensor.dim())
-        return all(dim >= 0 and (size == 1 or (dim not in cut_dims and size == layout.shape[dim])) for dim, size in sizes)
+        return all(
+            dim >= 0 and (size == 1 or (dim not in cut_dims and size == layout.shape[dim])) for dim, size in sizes
+        )
 
     return all(map(lines_up, tensors))
 

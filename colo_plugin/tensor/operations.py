@@ -4,23 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 METADATA = frozenset(
-    """shape size dim ndim ndimension numel nelement len dtype device layout stride storage_offset element_size itemsize
-    nbytes untyped_storage data_ptr get_device is_cuda is_cpu is_meta is_xpu is_mps is_xla is_sparse is_quantized
-    is_nested is_leaf is_contiguous is_floating_point is_complex is_pinned is_shared is_inference requires_grad
-    retains_grad retain_grad grad_fn output_nr version base names hash dir register_hook backward_hooks
-    register_post_accumulate_grad_hook post_accumulate_grad_hooks set has_compatible_shallow_copy_type""".split()
+    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "stride", "storage_offset", "element_size", "itemsize", "nbytes", "untyped_storage", "data_ptr", "get_device", "is_cuda", "is_cpu", "is_meta", "is_xpu", "is_mps", "is_xla", "is_sparse", "is_quantized", "is_nested", "is_leaf", "is_contiguous", "is_floating_point", "is_complex", "is_pinned", "is_shared", "is_inference", "requires_grad", "retains_grad", "retain_grad", "grad_fn", "output_nr", "version", "base", "names", "hash", "dir", "register_hook", "backward_hooks", "register_post_accumulate_grad_hook", "post_accumulate_grad_hooks", "set", "has_compatible_shallow_copy_type"]
 )
 
 # These commute with a pending sum too.
-KEEPS_SUMS = frozenset("data grad detach clone contiguous cpu cuda neg zero zeros_like empty_like".split())
+KEEPS_SUMS = frozenset(["data", "grad", "detach", "clone", "contiguous", "cpu", "cuda", "neg", "zero", "zeros_like", "empty_like"])
 
 ELEMENTWISE = KEEPS_SUMS | frozenset(
-    """to float double half bfloat16 long int bool copy fill ones_like full_like add radd iadd sub rsub isub subtract mul
-    rmul imul multiply div rdiv idiv truediv rtruediv itruediv divide true_divide floordiv floor_divide mod remainder
-    pow rpow ipow abs sign sqrt rsqrt square reciprocal exp expm1 log log2 log1p sin cos tanh erf sigmoid relu gelu silu
-    softplus floor ceil round trunc clamp clip clamp_min clamp_max maximum minimum lerp addcmul addcdiv where
-    masked_fill nan_to_num isnan isinf isfinite eq ne lt le gt ge and or xor invert logical_and logical_or
-    logical_not""".split()
+    ["to", "float", "double", "half", "bfloat16", "long", "int", "bool", "copy", "fill", "ones_like", "full_like", "add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply", "div", "rdiv", "idiv", "truediv", "rtruediv", "itruediv", "divide", "true_divide", "floordiv", "floor_divide", "mod", "remainder", "pow", "rpow", "ipow", "abs", "sign", "sqrt", "rsqrt", "square", "reciprocal", "exp", "expm1", "log", "log2", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "relu", "gelu", "silu", "softplus", "floor", "ceil", "round", "trunc", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "lerp", "addcmul", "addcdiv", "where", "masked_fill", "nan_to_num", "isnan", "isinf", "isfinite", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "logical_and", "logical_or", "logical_not"]
 )
 
 

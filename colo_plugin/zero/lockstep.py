@@ -28,7 +28,8 @@ class Lockstep:
         """Start these, and whatever the others ask for. Returns whether any rank is still in its pass."""
         wishes = [(chunk in fetch) + 2 * (chunk in flush) for chunk in self.chunks]
         *flags, anyone_is_busy = self.dp.largest(
-            [*(wish & 1 for wish in wishes), *(wish >> 1 for wish in wishes), is_busy], "the next ZeRO gather or reduction"
+            [*(wish & 1 for wish in wishes), *(wish >> 1 for wish in wishes), is_busy],
+            "the next ZeRO gather or reduction",
         )
         for chunk, is_wanted in zip(self.chunks, flags[len(self.chunks) :], strict=True):
             if is_wanted:

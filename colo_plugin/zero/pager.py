@@ -195,7 +195,9 @@ class Pager:
         assert self.auto is not None
         sizes = [Footprint.of(chunk.length, chunk.dtype.itemsize, chunk.is_trainable) for chunk in chunks]
         stage, room = max((chunk.stage for chunk in chunks), default=0), self.device.capacity - self.auto.agree(taken)
-        return [Place.DEVICE if fits else Place.HOST for fits in fit_on_device(sizes, stage, self.lockstep.dp.size, room)]
+        return [
+            Place.DEVICE if fits else Place.HOST for fits in fit_on_device(sizes, stage, self.lockstep.dp.size, room)
+        ]
 
     def settle_homes(self, resident_bytes: int) -> None:
         """Between steps, with the peak of other memory known, move homes to where they fit."""
