@@ -1,0 +1,10 @@
+# Two ranks that each hold half of every layer. They use two GPUs if there are GPUs, and the CPU otherwise.
+#   accelerate launch --config configs/colo.yaml recipes/finetune.py
+# Any key of accelerate's own file may stand next to the `colo:` section.
+num_processes: 2
+colo:
+  tp_degree: 2            # ranks that split each layer
+  # pp_degree: 1          # pipeline stages; the ranks left over are data parallel
+  # zero_stage: 0         # over the data-parallel ranks: 1 shards optimizer state, 2 gradients too, 3 weights too
+  # placement: auto       # cuda, cpu or auto: where model data waits between uses
+  # device_memory: 24GiB  # the most to use of each device
