@@ -22,7 +22,7 @@ from colo_plugin.hf import recipe
 class LoopArguments:
     """The flags of TrainingArguments that this loop follows."""
 
-    output_dir: str = "outputs/accelerate_loop"
+    output_dir: str = "out/accelerate_loop"
     learning_rate: float = 5e-5
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0

@@ -10,7 +10,7 @@ from colo_plugin.data import DataArguments, load_preferences
 from colo_plugin.hf import recipe
 
 DEFAULTS = dict(
-    output_dir="outputs/dpo",
+    output_dir="out/dpo",
     learning_rate=1e-6,
     per_device_train_batch_size=2,
     per_device_eval_batch_size=2,

@@ -10,7 +10,7 @@ from colo_plugin.data import Collator, DataArguments, load_supervised
 from colo_plugin.hf import recipe
 
 DEFAULTS = dict(
-    output_dir="outputs/finetune",
+    output_dir="out/finetune",
     learning_rate=5e-5,
     per_device_train_batch_size=8,
     logging_steps=10,

@@ -10,7 +10,7 @@ from colo_plugin.data import Collator, DataArguments, load_packed
 from colo_plugin.hf import recipe
 
 DEFAULTS = dict(
-    output_dir="outputs/pretrain",
+    output_dir="out/pretrain",
     learning_rate=5e-5,
     warmup_steps=0.03,  # a share of all steps
     lr_scheduler_type="cosine",

@@ -31,7 +31,7 @@ class ModelArguments:
     )
     lora: bool = _flag(False, "Train and save LoRA adapters only.")
     lora_rank: int = _flag(16, "The adapters' rank. Their alpha is twice that.")
-    lora_modules: list[str] | None = _flag(None, "The layers to adapt. Default: every linear layer but the head.")
+    lora_modules: list[str] | None = field(default=None, metadata={"help": "Default: every linear layer but the head."})
     sample_tokens: int = _flag(32, "The length of the sample generations at the end. 0 skips them.")
 
 

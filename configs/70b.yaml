@@ -1,0 +1,14 @@
+# Full fine-tuning of a 70B model on four machines of eight 80 GiB GPUs. At 16 bytes a parameter, each GPU holds
+# about 33 GiB of model data. That is an estimate: check your model and sequence length with `colo plan`.
+#   sbatch configs/slurm.sh configs/70b.yaml recipes/finetune.py --model NAME --data FILE --output_dir DIR \
+#     --gradient_checkpointing --per_device_train_batch_size 1 --gradient_accumulation_steps 32
+# Without Slurm, launch it on each machine as two-machines.yaml shows.
+num_machines: 4
+num_processes: 32
+machine_rank: 0
+main_process_ip: 127.0.0.1  # slurm.sh replaces it
+main_process_port: 29500
+colo:
+  tp_degree: 8  # one machine
+  pp_degree: 4  # one stage on each machine
+  sequence_parallel: true
