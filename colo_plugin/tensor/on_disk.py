@@ -3,62 +3,201 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.tensor.deferred import Deferred, realize
 from colo_plugin.tensor.operations import METADATA, operation_name
 
-_NEEDS_NO_VALUES = (METADATA | {"grad", "detach"}) - {"set", "data_ptr"}
+aten = torch.ops.aten
+Make = Callable[[], torch.Tensor]
+
+_NEEDS_MEMORY = {"data_ptr", "register_hook", "register_post_accumulate_grad_hook", "set"}
+_NEEDS_NO_VALUES = (METADATA | {"grad"}) - _NEEDS_MEMORY
+_CASTS = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda"}
+# What transformers does between the file and the module: stacking experts, splitting or permuting projections.
+_VIEWS = {
+    aten.alias, aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.select, aten.slice,
+    aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
+}  # fmt: skip
+_COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
+
+
+class _Source:
+    """The values behind a tensor and its aliases. `make` always gives the same; edits go to `pinned`."""
+
+    def __init__(self, make: Make, mapped: torch.Tensor | None = None) -> None:
+        self.make, self.mapped = make, mapped  # `mapped` is the file's own tensor, if at most one cast is pending
+        self.pinned: torch.Tensor | None = None
+        self.is_lent = False
+
+    def __call__(self) -> torch.Tensor:
+        return self.make() if self.pinned is None else self.pinned
+
+    def pin(self) -> torch.Tensor:
+        if self.pinned is None:
+            with torch.inference_mode(False), torch.no_grad():
+                # An edit in the mapped pages would show in the copies that are still pending.
+                self.pinned, self.mapped = self.make().clone() if self.is_lent else self.make(), None
+        return self.pinned
+
+    def lend(self) -> Make:
+        """The present values, whatever is edited later. The borrower must not write to them."""
+        self.is_lent = True
+        return self.make if self.pinned is None else self.pinned.clone().detach
+
+
+class _View(_Source):
+    def __init__(self, base: _Source, view: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.base, self.view, self.mapped = base, view, None
+
+    def __call__(self) -> torch.Tensor:
+        return self.view(self.base())
+
+    def pin(self) -> torch.Tensor:
+        return self.view(self.base.pin())
+
+    def lend(self) -> Make:
+        make, view = self.base.lend(), self.view
+        return lambda: view(make())
 
 
 class OnDisk(Deferred):
-    """Casts and merges stay pending. A parameter that a script computes with or edits becomes an ordinary one."""
+    """Casts, merges and deep copies stay pending. A weight that a script reads or edits becomes an ordinary one."""
 
-    mapped: torch.Tensor | None = None  # the file's own tensor, if at most a cast is pending
+    produce: _Source
+    is_raw = False  # still on its way from the file to a module
+    owner: torch.Tensor | None = None  # the parameter that this was detached from
 
     @classmethod
     def of(cls, mapped: torch.Tensor, dtype: torch.dtype) -> OnDisk:
-        tensor = cls(mapped.shape, dtype, mapped.device, lambda: mapped.to(dtype))
-        tensor.mapped = mapped
-        return tensor
+        return cls._like(mapped, _Source(partial(mapped.to, dtype), mapped), dtype, is_raw=True)
 
     @classmethod
-    def derive(cls, like: torch.Tensor, device: torch.device, produce: Callable[[], torch.Tensor]) -> Deferred:
-        return cls(like.shape, like.dtype, device, produce, like.stride())
+    def _like(
+        cls,
+        like: torch.Tensor,
+        source: _Source,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        is_raw: bool = False,
+    ) -> OnDisk:
+        tensor = cls(like.shape, dtype or like.dtype, device or like.device, source, like.stride())
+        tensor.is_raw = is_raw
+        return tensor
+
+    def _copy(self, dtype: torch.dtype, device: torch.device) -> OnDisk:
+        make, mapped = self.produce.lend(), self.produce.mapped
+        is_exact = mapped is not None and (self.dtype == mapped.dtype or self.itemsize > mapped.itemsize)
+        source = _Source(lambda: make().to(device, dtype, copy=True), mapped if is_exact else None)
+        return self._like(self, source, dtype, device, self.is_raw)
+
+    def _in_my_role(self, value: torch.Tensor) -> torch.Tensor:
+        if not isinstance(self, torch.nn.Parameter):
+            return value
+        if not isinstance(value, OnDisk):
+            return torch.nn.Parameter(value, self.requires_grad)
+        vars(value)["_is_param"] = True  # how `nn.Parameter` marks a subclass
+        return value.requires_grad_(self.requires_grad)
+
+    def _become(self, value: torch.Tensor) -> None:
+        """In place, so that modules and optimizers that hold this object keep working."""
+        with torch.inference_mode(False):
+            alias = self._like(value, value.produce) if isinstance(value, OnDisk) else value.detach()
+            successor = self._in_my_role(alias)
+        own = ("produce", "owner", "is_raw", "_is_param")
+        vars(successor).update({key: item for key, item in vars(self).items() if key not in own})
+        torch.utils.swap_tensors(self, successor)
+
+    def load(self) -> torch.Tensor:
+        if self.produce is None:
+            raise RuntimeError("This parameter was replaced when its model was sharded. Get it from the model again.")
+        source, owner = self.produce, self.owner
+        values = source.pin()
+        if isinstance(owner, OnDisk) and owner.produce is source:
+            owner.load()
+        with suppress(RuntimeError):  # autograd holds this object, which then stands for the pinned values
+            self._become(values)
+        return values
+
+    # These reach for memory without going through the dispatcher.
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.load().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.load().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._in_my_role(self.load()).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return memo.setdefault(id(self), self._stand_in(self.produce().clone()))
+        return memo.setdefault(id(self), self._in_my_role(self._copy(self.dtype, self.device)))
 
-    def _stand_in(self, value: torch.Tensor) -> torch.Tensor:
-        return torch.nn.Parameter(value, self.requires_grad) if isinstance(self, torch.nn.Parameter) else value
-
-    def load(self) -> None:
-        """Turn into a plain tensor in place, so that modules and optimizers that hold this object keep working."""
-        loaded = self._stand_in(self.produce())
-        own = ("produce", "mapped", "is_private_copy", "_is_param")
-        vars(loaded).update({key: value for key, value in vars(self).items() if key not in own})
-        torch.utils.swap_tensors(self, loaded)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return super().__repr__() if self.produce is None else repr(self._in_my_role(self.produce()))
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation_name(func)
-        sets_flag = name == "set" and func.__self__.__name__ != "data"  # type: ignore[attr-defined]
+        name, kwargs = operation_name(func), kwargs or {}
+        first = args[0] if args and isinstance(args[0], OnDisk) else None
+        attribute = func.__self__.__name__ if name == "set" and func.__name__ == "__set__" else None  # type: ignore[attr-defined]
         with torch._C.DisableTorchFunctionSubclass():
-            if name not in _NEEDS_NO_VALUES and not sets_flag:
-                for tensor in tree_leaves((args, kwargs)):
-                    if isinstance(tensor, OnDisk) and isinstance(tensor, torch.nn.Parameter):
-                        tensor.load()
-            result = func(*args, **(kwargs or {}))
-        if name in ("detach", "contiguous") and isinstance(result, OnDisk):
-            result.mapped = args[0].mapped
-        return result
+            if name in _NEEDS_NO_VALUES or attribute == "requires_grad" or (attribute == "grad" and args[1] is None):
+                return func(*args, **kwargs)
+            if first is not None and first.produce is not None:
+                if attribute == "data":
+                    return None if args[1] is first else first._become(args[1])
+                if name == "detach":
+                    alias = cls._like(first, first.produce)
+                    alias.owner = first if isinstance(first, torch.nn.Parameter) else first.owner
+                    return alias
+                if name in _CASTS and not (first.requires_grad and torch.is_grad_enabled()):
+                    sample = torch.empty(0, dtype=first.dtype, device=first.device)
+                    cast = func(sample, *args[1:], **kwargs)
+                    return first if cast is sample else first._copy(cast.dtype, cast.device)
+            for tensor in tree_leaves((args, kwargs)):
+                if isinstance(tensor, OnDisk) and (not tensor.is_raw or name in _NEEDS_MEMORY):
+                    tensor.load()
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, packet = kwargs or {}, func.overloadpacket
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if (packet in _VIEWS or packet in _COPIES) and all(isinstance(x, OnDisk) and x.is_raw for x in tensors):
+            return cls._postpone(func, args, kwargs, tensors[0])
+        may_alias = func._schema.is_mutable or func.is_view
+        real_args, real_kwargs = tree_map_only(
+            OnDisk, lambda x: x.produce.pin() if may_alias else x.produce(), (args, kwargs)
+        )
+        return func(*real_args, **real_kwargs)
+
+    @classmethod
+    def _postpone(cls, func: Any, args: Any, kwargs: dict[str, Any], first: Any) -> Any:
+        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+        options = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory")}
+        like = func(*tree_map_only(OnDisk, on_meta, args), **options)
+        wrap = partial(cls._like, device=kwargs.get("device") or first.device, is_raw=True)
+        if func.overloadpacket in _COPIES:
+            lent = tree_map_only(OnDisk, lambda x: _Source(x.produce.lend()), args)
+            return wrap(like, _Source(lambda: func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs)))
+        rest = args[1:]
+        if isinstance(like, torch.Tensor):
+            return wrap(like, _View(first.produce, lambda base: func(base, *rest, **kwargs)))
+        return [
+            wrap(part, _View(first.produce, lambda base, i=i: func(base, *rest, **kwargs)[i]))  # type: ignore[misc]
+            for i, part in enumerate(like)
+        ]
 
 
 def cheapest_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of `tensor`, perhaps in the file's dtype, so that a slice reads only its own bytes."""
-    if isinstance(tensor, OnDisk) and tensor.mapped is not None and tensor.mapped.itemsize <= tensor.itemsize:
-        return tensor.mapped
+    """The values of `tensor`, to be copied into its dtype. They may be in the file's, so a slice reads only itself."""
+    if isinstance(tensor, OnDisk) and tensor.produce.mapped is not None:
+        return tensor.produce.mapped
     return realize(tensor).detach()
