@@ -36,6 +36,10 @@ class LoopArguments:
     fp16: bool = False
     seed: int = 42
 
+    def __post_init__(self):
+        if self.gradient_accumulation_steps < 1 or self.num_train_epochs <= 0 or self.max_grad_norm < 0:
+            raise ValueError("Use a positive --gradient_accumulation_steps, --num_train_epochs and --max_grad_norm.")
+
 
 def count_labels(batch):
     return (batch["labels"][:, 1:] != -100).sum()  # nothing predicts the first token
@@ -63,7 +67,7 @@ def train_step(accelerator, model, microbatches):
     """Forward and backward. The loss is the mean over all the label tokens of the global batch."""
     # Gradients are averaged over the replicas, so each divides by the mean count.
     num_labels = accelerator.reduce(sum(map(count_labels, microbatches)).float(), "mean")
-    loss = accelerator.pipeline_step(lambda batch: model(**batch, num_items_in_batch=num_labels).loss, microbatches)
+    loss = accelerator.pipeline_step(lambda batch: model(**batch).loss * count_labels(batch) / num_labels, microbatches)
     return float(accelerator.reduce(loss, "mean"))
 
 

@@ -45,7 +45,7 @@ _NOUNS = {str: "text", bool: "true or false", int: "a whole number, 0 or more", 
 
 def read_report(path: Path) -> Record:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_float=_number)
     except FileNotFoundError:
         raise ValueError(
             f"{path} does not exist. A Trainer with ColoPlugin writes {REPORT_NAME} into its output_dir when training "
@@ -72,6 +72,11 @@ def read_report(path: Path) -> Record:
     if not numbers or len(numbers) != count or numbers != list(range(count)):
         raise _damaged(path, f"its layout has {count} ranks, and `ranks` does not list each of them once")
     return report
+
+
+def _number(text: str) -> float:
+    """Some tools write 2 as 2.0."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _damaged(path: Path, cause: str) -> ValueError:

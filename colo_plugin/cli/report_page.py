@@ -41,7 +41,7 @@ def render_page(report: Record) -> str:
     parts = [f"<h1>{name}</h1>", *(f"<p>{escape(line)}</p>" for line in tables.overview(report))]
     if len(ranks) < len(everyone):
         parts.append(_note(f"Charts show the {len(ranks)} fullest of {len(everyone)} ranks. Tables list all."))
-    separate = "Each category is shown at its own peak. They need not coincide, so their sum can pass the rank's peak."
+    separate = "Each category is shown at its own highest sample, so their sum can differ from the rank's peak."
     parts += _section(tables.memory(everyone, "device"), _note(separate) + _memory_chart(ranks, "device"))
     parts += ["<h2>Device memory through the last step</h2>", *_timelines(everyone)]
     if ranks[0]["device_kind"] != "cpu":
@@ -145,7 +145,7 @@ def _timelines(ranks: list[Record]) -> list[str]:
     stages = [tables.fullest(list(stage), 1)[0] for _, stage in groupby(sampled, lambda rank: rank["pp_rank"])]
     if not (shown := tables.fullest(stages, MOST_TIMELINES)):
         return [_note("No step was finished.")]
-    parts = [_note("The peak is the whole run's, and can fall between two samples.")]
+    parts = [_note("A chart starts at the rank's first sample. The peak is the whole run's, and can fall between two.")]
     parts.append(_legend([*CATEGORIES, *_marks(shown[0], "device")]))
     for rank in shown:
         stage = f", pipeline stage {rank['pp_rank']}" if len(stages) > 1 else ""

@@ -85,5 +85,5 @@ def transfers(ranks: list[Record]) -> Table:
         for rank in ranks
         if any(rank[key] for key in keys)
     ]
-    header = ["rank", "to device, last step", "to host, last step", "to device, whole run", "to host, whole run"]
-    return Table("Transfers", header, rows)
+    header = ["rank", "step to device", "step to host", "run to device", "run to host"]
+    return Table("Transfers in the last step and the whole run", header, rows)

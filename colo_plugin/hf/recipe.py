@@ -58,11 +58,14 @@ def parse_arguments(training: type, data: type, **defaults: Any) -> tuple[ModelA
     kinds = (ModelArguments, data, training)
     parser = HfArgumentParser(kinds, conflict_handler="resolve", description=sys.modules["__main__"].__doc__)
     parser.set_defaults(**defaults | {"num_train_epochs": 1.0, "bf16": None, "fp16": None})
+    parser.set_defaults(dataloader_pin_memory=torch.cuda.is_available())
     given = parser.parse_args()
     if given.lora:
         parser.set_defaults(learning_rate=10 * parser.get_default("learning_rate"))
     if given.data is None:  # a demonstration, which should be short and leave little on the disk
-        parser.set_defaults(num_train_epochs=0.5, save_strategy="no")
+        parser.set_defaults(num_train_epochs=0.33)
+        if getattr(given, "save_steps", None) == parser.get_default("save_steps"):
+            parser.set_defaults(save_strategy="no")
     flags = vars(parser.parse_args())
     flags |= pick_precision(flags["bf16"], flags["fp16"], flags.get("use_cpu", False))
     flags["dtype"] = flags["dtype"] or ("bfloat16" if flags["bf16"] else "float32")

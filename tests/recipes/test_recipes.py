@@ -90,6 +90,12 @@ def test_finetune_prints_the_losses_of_the_model_it_loaded_and_of_the_one_it_sav
     assert (tmp_path / "colo_memory.json").exists()
 
 
+def test_a_resumed_run_ends_where_the_whole_run_did(tiny, tmp_path):
+    whole = train("finetune", tiny, tmp_path / "whole", "--save_steps 2", num_ranks=1)
+    flags = f"--resume_from_checkpoint {tmp_path}/whole/checkpoint-2 --learning_rate 0"  # the checkpoint has its own
+    assert train("finetune", tiny, tmp_path / "resumed", flags, num_ranks=1) == whole
+
+
 def test_lora_saves_an_adapter_that_plain_peft_merges(tiny, tmp_path):
     _, after, _ = train("finetune", tiny, tmp_path, "--lora --gradient_checkpointing", zero_stage=3, placement="cpu")
     assert all("lora_" in name for name in saved_weights(tmp_path))
