@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, set_seed
+from transformers.utils.logging import disable_progress_bar
 
 from colo_plugin.hf.loading import lazy_loading
 
@@ -35,9 +36,13 @@ class ModelArguments:
     sample_tokens: int = _flag(32, "The length of the sample generations at the end. 0 skips them.")
 
 
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def say(text: str) -> None:
     """Print once for the whole job."""
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_rank():
         print(text, flush=True)
 
 
@@ -109,6 +114,8 @@ def show_data(splits: Any, dry_run: bool) -> None:
 
 def load_model(args: ModelArguments) -> Any:
     """The weights stay in their files until the plugin gives each rank its part."""
+    if not _is_first_rank():
+        disable_progress_bar()
     with lazy_loading():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype or "float32"))
     if not args.lora:
