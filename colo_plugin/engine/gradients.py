@@ -29,6 +29,7 @@ class Gradients:
         self.loss_scale: LossScale | None = None
         self.touched: set[Weight] | None = None  # on any rank; `None` until the gradients are finished
         self.is_unscaled = False
+        self._overflows: list[torch.Tensor] = []  # noted when unscaling, since clamping by value would hide them
         self._stand_ins: dict[Weight, torch.Tensor] = {}
 
     def add(self, weights: list[Weight]) -> None:
@@ -110,6 +111,12 @@ class Gradients:
         for chunk, group in self._tied_chunks():
             if group.index and chunk.total is not None and chunk.has_total:
                 chunk.total.zero_()  # or the next sum would count it twice
+        if self.loss_scale and self.is_unscaled:  # the next ones arrive scaled
+            for chunk in self.store.chunks:
+                if chunk.total is not None and chunk.has_total:
+                    with self.store.device.on_host():
+                        chunk.total.mul_(self.loss_scale.scale)
+        self.is_unscaled = False
         for weight in self.touched:
             weight.public.grad = None
         self.touched = None
@@ -117,7 +124,7 @@ class Gradients:
     def clear(self) -> None:
         self.store.clear_gradients()
         self.reopen()
-        self.is_unscaled = False
+        self._overflows.clear()
 
     def pieces(self, among: Collection[Weight] | None = None) -> list[tuple[Chunk, Piece, torch.Tensor]]:
         """This rank's share of the finished gradients, at their true scale."""
@@ -131,8 +138,11 @@ class Gradients:
         ]
         if self.loss_scale and not self.is_unscaled:
             self.is_unscaled = True
-            for *_, grad in found:
-                grad.mul_(1 / self.loss_scale.scale)
+            for device in {grad.device for *_, grad in found}:
+                self._overflows.append(overflow := torch.zeros(1, device=device))
+                inverse = torch.full((1,), 1 / self.loss_scale.scale, device=device)
+                grads = [grad for *_, grad in found if grad.device == device]
+                torch._amp_foreach_non_finite_check_and_unscale_(grads, overflow, inverse)
         return [entry for entry in found if among is None or entry[1].weight in among]
 
     def is_first_holder(self, chunk: Chunk, weight: Weight) -> bool:
@@ -148,6 +158,7 @@ class Gradients:
             if self.is_first_holder(chunk, piece.weight):
                 by_place.setdefault(chunk.home, []).append(_without_borrowed(piece, grad))
         norms = [torch.stack(torch._foreach_norm(grads, order)).to(device) for grads in by_place.values()]
+        norms += [overflow.masked_fill(overflow > 0, math.inf).to(device) for overflow in self._overflows]
         local = torch.linalg.vector_norm(torch.cat([*norms, torch.zeros(1, device=device)]), order).float()
         power = 1.0 if math.isinf(order) else order
         total = local.pow(power).view(1)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -37,11 +38,14 @@ class CudaDevice(Device):
         stream.wait_stream(torch.cuda.current_stream(self.torch_device))
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-        (target if to == Place.DEVICE else source).record_stream(stream)
+        # No record_stream, which would delay the block's reuse: callers wait before they free either side.
         done = stream.record_event()
         if to == Place.HOST:
             return done.synchronize
         return lambda: torch.cuda.current_stream(self.torch_device).wait_event(done)
+
+    def behind_uploads(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self.streams[Place.DEVICE])
 
     def used(self) -> int:
         return torch.cuda.memory_allocated(self.torch_device)

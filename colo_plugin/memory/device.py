@@ -74,7 +74,7 @@ class Device:
         return sum(self.held[place, kind] for kind in Kind)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
-        """Start a copy between the host and the device. Call the result before using `target`."""
+        """Start a copy between the host and the device. Call the result before using `target` or freeing either."""
         self.moved[to] += target.nbytes
         return self._start_copy(target, source, to)
 
@@ -105,6 +105,10 @@ class Device:
 
     def computing(self) -> AbstractContextManager[Any]:
         """The context of forward and backward passes."""
+        return nullcontext()
+
+    def behind_uploads(self) -> AbstractContextManager[Any]:
+        """Work started in this context queues behind the copies to the device, and does not hold up compute."""
         return nullcontext()
 
     def on_host(self) -> AbstractContextManager[Any]:

@@ -14,11 +14,16 @@ Uses = Sequence[StatefulTensor | Sequence[StatefulTensor]]
 
 def farthest_first(tensors: Sequence[StatefulTensor], compute_list: Uses, compute_idx: int) -> list[StatefulTensor]:
     """Order by next use. The list is cyclic: what has no later use in this step is next used early in the next."""
-    distance: dict[StatefulTensor, int] = {}
-    for offset in range(len(compute_list), 0, -1):
+    unseen, soonest_first = dict.fromkeys(tensors), []
+    for offset in range(1, len(compute_list) + 1):
+        if len(unseen) <= 1:  # the order is settled, so a step of many microbatches is not read to its end
+            break
         entry = compute_list[(compute_idx + offset) % len(compute_list)]
-        distance.update(dict.fromkeys([entry] if isinstance(entry, StatefulTensor) else entry, offset))
-    return sorted(tensors, key=lambda tensor: -distance.get(tensor, len(compute_list) + 1))
+        for tensor in [entry] if isinstance(entry, StatefulTensor) else entry:
+            if tensor in unseen:
+                del unseen[tensor]
+                soonest_first.append(tensor)
+    return [*unseen, *reversed(soonest_first)]
 
 
 class TensorPlacementPolicy(ABC):

@@ -24,29 +24,41 @@ class MemStatsCollector:
         self.peak_non_model = 0
         self.growth = 1.0  # how much larger this batch may be than any recorded one
         self._period: Hashable = None
-        self._count = self._model = self._other = 0
+        self._count = self._model = self._other = self._rise = self._announced = 0
 
     def non_model_data(self) -> int:
         return max(self.device.used() - self.device.model_bytes(), 0)
 
     def sample(self, period: Hashable = None) -> None:
         """End the current period and start the next. Unnamed periods are numbered from the start of the step."""
-        self.note_model_data()
+        self._end_period()
         self._period = self._count if period is None else period
         self._count += 1
-        self._other = self.non_model_data()
+        self._other, self._announced = self.non_model_data(), 0
+
+    def announce(self, nbytes: int) -> None:
+        """This period will take `nbytes` more than now, whatever the record says."""
+        self._announced = max(self._announced, self.non_model_data() + nbytes)
+        self.peak_non_model = max(self.peak_non_model, self._announced)
 
     def note_model_data(self) -> None:
         """Call on both sides of a change in model data, so that it is not taken for other memory."""
         peak = max(self.device.take_peak() - max(self._model, self.device.model_bytes()), 0)
         self._model = self.device.model_bytes()
         if self._period is not None:
-            self.rises[self._period] = max(self.rises.get(self._period, 0), peak - self._other)
+            self._rise = max(self._rise, peak - self._other)
             self.peak_non_model = max(self.peak_non_model, peak)
 
-    def finish_step(self) -> None:
+    def _end_period(self) -> None:
+        # Only a whole period enters the record, or a new one would be forecast from its own first moment.
         self.note_model_data()
-        self._period, self._count, self.growth = None, 0, 1.0
+        if self._period is not None:
+            self.rises[self._period] = max(self.rises.get(self._period, 0), self._rise)
+        self._rise = 0
+
+    def finish_step(self) -> None:
+        self._end_period()
+        self._period, self._count, self._announced, self.growth = None, 0, 0, 1.0
 
     @contextmanager
     def sampling(self, model: torch.nn.Module) -> Iterator[None]:
@@ -63,5 +75,5 @@ class MemStatsCollector:
         """The peak to expect until the next sample. The host runs no forward pass, so it has none."""
         if device_type in ("cpu", Place.HOST):
             return 0
-        rise = self.rises.get(self._period, max(self.rises.values(), default=0))
-        return self._other + int(rise * self.growth)
+        rise = self.rises[self._period] if self._period in self.rises else max(self.rises.values(), default=0)
+        return max(self._other + int(rise * self.growth), self._announced)

@@ -17,6 +17,7 @@ from colo_plugin.ops.weight import Weight
 from colo_plugin.tensor.layout import cut_block
 from colo_plugin.tensor.on_disk import cheapest_view
 from colo_plugin.tensor.sharded_tensor import ShardedTensor
+from colo_plugin.zero.homes import ASSUMED_STATES
 from colo_plugin.zero.tp_gradients import sum_over_tp
 
 ALIGNMENT = 16  # elements; matmul kernels want aligned rows
@@ -57,9 +58,9 @@ def _aligned(numel: int, unit: int = ALIGNMENT) -> int:
     return -(-numel // unit) * unit
 
 
-def chunk_length(weights: list[Weight], dp: int) -> int:
-    """With several dp ranks it is the same on every tp rank, so that they all evict alike."""
-    ranks = weights[0].layout.mesh.ranks if dp > 1 else [world_rank()]
+def chunk_length(weights: list[Weight], dp: int, is_alike: bool) -> int:
+    """`is_alike` makes it the same on every tp rank, so that they all evict alike."""
+    ranks = weights[0].layout.mesh.ranks if is_alike else [world_rank()]
     longest = max(sum(_aligned(math.prod(w.layout.local_shape(rank))) for w in weights) for rank in ranks)
     return _aligned(max(longest, 1), ALIGNMENT * dp)
 
@@ -67,11 +68,11 @@ def chunk_length(weights: list[Weight], dp: int) -> int:
 class Chunk:
     """At its home lie the stored weights, the reduced gradient and the optimizer's part. The rest comes and goes."""
 
-    def __init__(self, weights: list[Weight], stage: int, is_paged: bool, dp: Group, device: Device) -> None:
+    def __init__(self, weights: list[Weight], length: int, stage: int, is_paged: bool, dp: Group, device: Device):
         self.weights, self.stage, self.is_paged, self.dp, self.device = weights, stage, is_paged, dp, device
         self.dtype, self.is_trainable = weights[0].dtype, weights[0].is_trainable
         self.step_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.length, self.home = chunk_length(weights, dp.size), Place.DEVICE
+        self.length, self.home = length, Place.DEVICE
         sizes = (_aligned(weight.local_shape.numel()) for weight in weights)
         self.offsets = dict(zip(weights, itertools.accumulate(sizes, initial=0), strict=False))
         self.own_length = self.length // dp.size if stage else self.length
@@ -107,6 +108,21 @@ class Chunk:
     def keeps_gradient(self) -> bool:
         """Whether the whole gradient buffer stays on the device for good."""
         return self.stage <= 1 and self.home == Place.DEVICE
+
+    @property
+    def bytes_to_flush(self) -> int:
+        """What opening and flushing the gradient would newly take on the device."""
+        is_there = self.grad.payload is not None or (self.spare is not None and not self.has_total)
+        needs_total = self.total is None and self.home == Place.DEVICE and not self.keeps_gradient
+        return self.grad_nbytes * (not is_there) + self.own_length * self.step_dtype.itemsize * needs_total
+
+    @property
+    def bytes_to_update(self) -> int:
+        """What an optimizer step would newly take on the device: the first moments, or a buffer to gather in."""
+        if self.home == Place.HOST:
+            return self.nbytes * (self.is_trainable and self.stage in (1, 2))
+        fresh = (piece.parameter.nbytes for piece in self.pieces if piece.parameter not in self.optimizer_state)
+        return ASSUMED_STATES * sum(fresh)
 
     def own_part(self, flat: torch.Tensor) -> torch.Tensor:
         return flat if len(flat) == self.own_length else flat[self.own_start : self.own_start + self.own_length]
@@ -156,13 +172,15 @@ class Chunk:
         flat = self.copy.payload
         assert flat is not None
         target = self.own_part(flat) if self.stored.is_sharded else flat
-        if self.home == Place.HOST:
-            self._arriving = self.device.copy(target, self.stored.payload, Place.DEVICE)
-        else:
+        if self.home == Place.DEVICE:
             target.copy_(self.stored.payload)
-        if self.stored.is_sharded:
-            self.finish_fetch()
             self._arriving = self.dp.all_gather(flat).wait
+            return
+        self._arriving = self.device.copy(target, self.stored.payload, Place.DEVICE)
+        if self.stored.is_sharded:
+            with self.device.behind_uploads():
+                self.finish_fetch()
+                self._arriving = self.dp.all_gather(flat).wait
 
     def finish_fetch(self) -> None:
         if wait := self._arriving:
@@ -200,9 +218,11 @@ class Chunk:
         self.grad.free()
         self.written, self.has_total = set(), True
         sum_over_tp({weight: self.part(flat, weight) for weight in self.weights})
-        pending = self.dp.reduce_scatter(flat) if self.stage else self.dp.all_reduce(flat)
+        with self.device.on_host():  # gloo's receive buffers have no counterpart on a GPU
+            pending = self.dp.reduce_scatter(flat) if self.stage else self.dp.all_reduce(flat)
         yield
-        pending.wait()
+        with self.device.on_host():
+            pending.wait()
         part, scale = self.own_part(flat), 1 / self.dp.size
         if flat is self.spare:
             self.total = part.mul_(scale) if self.dp.size > 1 else part

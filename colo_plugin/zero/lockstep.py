@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 
 from colo_plugin.comm.group import Group
 from colo_plugin.zero.chunk import Chunk
@@ -11,11 +12,19 @@ from colo_plugin.zero.chunk import Chunk
 MOST_FLUSHES_IN_FLIGHT = 2
 
 
+class Work(IntEnum):
+    """How much a rank still has to do in this microbatch."""
+
+    BACKWARD_DONE = 0
+    FORWARD_DONE = 1
+    BUSY = 2
+
+
 class Lockstep:
     """Before each collective the ranks pool their wishes on the host, and all of them carry out all the wishes.
 
-    A rank that has finished its pass keeps serving the others. So a skipped layer, an unused expert, another eviction
-    or a shorter generation cannot hang the job.
+    A rank that has finished its pass keeps serving the others. So a skipped layer, an unused expert, another eviction,
+    an extra forward pass or a shorter generation cannot hang the job.
     """
 
     def __init__(self, dp: Group) -> None:
@@ -24,11 +33,10 @@ class Lockstep:
         self.flushes: deque[tuple[Chunk, Iterator[None]]] = deque()
         self.make_room: Callable[[int], None] = lambda nbytes: None
 
-    def request(self, fetch: Sequence[Chunk] = (), flush: Sequence[Chunk] = (), is_busy: bool = True) -> bool:
-        """Start these, and whatever the others ask for. Returns whether any rank is still in its pass."""
-        wishes = [(chunk in fetch) + 2 * (chunk in flush) for chunk in self.chunks]
-        *flags, anyone_is_busy = self.dp.largest(
-            [*(wish & 1 for wish in wishes), *(wish >> 1 for wish in wishes), is_busy],
+    def request(self, fetch: Sequence[Chunk] = (), flush: Sequence[Chunk] = (), work: Work = Work.BUSY) -> bool:
+        """Start these, and whatever the others ask for. Returns whether any rank has more to do than this one."""
+        *flags, most_work = self.dp.largest(
+            [*(chunk in fetch for chunk in self.chunks), *(chunk in flush for chunk in self.chunks), work],
             "the next ZeRO gather or reduction",
         )
         for chunk, is_wanted in zip(self.chunks, flags[len(self.chunks) :], strict=True):
@@ -42,17 +50,17 @@ class Lockstep:
                 chunk.start_fetch()
                 if is_a_favour:
                     chunk.drop_copy()
-        return bool(anyone_is_busy)
+        return most_work > work
 
-    def serve_the_others(self) -> None:
-        while self.request(is_busy=False):
+    def serve_the_others(self, work: Work) -> None:
+        while self.request(work=work):
             pass
 
     def _start_flush(self, chunk: Chunk) -> None:
         if any(other is chunk for other, _ in self.flushes):
             self.finish_flushes()
-        if chunk.grad.payload is None and not chunk.keeps_gradient:
-            self.make_room(chunk.grad_nbytes)
+        if demand := chunk.bytes_to_flush:
+            self.make_room(demand)
         flush = chunk.flush()
         next(flush)
         earlier = list(self.flushes)

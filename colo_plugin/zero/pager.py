@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 
 import torch
 
@@ -15,54 +14,21 @@ from colo_plugin.memory.stats import MemStatsCollector
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.homes import Footprint, fit_on_device
 from colo_plugin.zero.lockstep import Lockstep
+from colo_plugin.zero.record import Record, Unit, Visit
 
-MARGIN = 1.1  # on the measured peak of other memory, when deciding what stays for good
-
-
-@dataclass(eq=False)
-class Unit:
-    """The chunks that are fetched together."""
-
-    chunks: list[Chunk] = field(default_factory=list)
-
-
-@dataclass
-class Record:
-    """The order of use in one cycle: a training step, or one forward pass of evaluation."""
-
-    known: list[Unit] = field(default_factory=list)  # from the last cycle; empty during warm-up
-    seen: list[Unit] = field(default_factory=list)
-    uses: list[list[StatefulTensor]] = field(default_factory=list)
-    position: int = -1
-    largest_batch: tuple[int, int] = (0, 0)  # tokens, and sequence length
-    batch: tuple[int, int] = (0, 0)
-
-    def advance(self, unit: Unit) -> Unit | None:
-        """Note a use, and return the unit expected next."""
-        self.seen.append(unit)
-        later = range(self.position + 1, len(self.known))
-        self.position = next((index for index in later if self.known[index] is unit), self.position)
-        is_on_track = 0 <= self.position < len(self.known) - 1 and self.known[self.position] is unit
-        return self.known[self.position + 1] if is_on_track else None
-
-    def finish_cycle(self) -> None:
-        self.known, self.seen, self.position = self.seen or self.known, [], -1
-        self.uses = [[chunk.copy for chunk in unit.chunks] for unit in self.known]
-        self.largest_batch = self.batch
+MARGIN = 1.25  # on measured non-model memory: batches of one shape still differ in masks and routing
 
 
 class Pager:
     def __init__(self, device: Device, lockstep: Lockstep, placement: str | None) -> None:
         self.device, self.lockstep, self.collector = device, lockstep, MemStatsCollector(device)
-        # Without `auto`, a gathered or copied chunk goes as soon as its layer is done.
-        self.policy = TensorPlacementPolicyFactory.create("auto" if placement == "auto" else "cpu")(self.collector)
+        self.policy = TensorPlacementPolicyFactory.create(placement)(self.collector) if placement else None
         self.auto = self.policy if isinstance(self.policy, AutoTensorPlacementPolicy) else None
         self.chunks: list[Chunk] = []  # the paged ones, in the order in which they get a home on the device
         self.by_recency: dict[Chunk, None] = {}
         self.records: defaultdict[Hashable, Record] = defaultdict(Record)
         self.activity: Hashable = "training"
-        self.current: Unit | None = None
-        self.has_weights = False
+        self.current: Visit | None = None
         self.on_period: Callable[[], None] = lambda: None
         lockstep.make_room = lambda nbytes: self.make_room(nbytes, can_flush=False)
 
@@ -75,109 +41,126 @@ class Pager:
         self.by_recency[chunk] = None
         chunk.grad.release = lambda: self._flush_now(chunk)
 
+    def flush(self, chunks: list[Chunk]) -> None:
+        self.collector.note_model_data()
+        self.lockstep.request(flush=chunks)
+        self.collector.note_model_data()
+
     def _flush_now(self, chunk: Chunk) -> None:
         if chunk.grad.payload is not None:
             self.lockstep.request(flush=[chunk])
         self.lockstep.finish_flushes()
 
     def expect_batch(self, activity: Hashable, num_tokens: int, length: int) -> None:
-        self.activity, record = activity, self.records[activity]
-        record.batch = (max(record.batch[0], num_tokens), max(record.batch[1], length))
-        if record.known:  # attention may grow with the square of the length
-            tokens, longest = (now / max(was, 1) for now, was in zip(record.batch, record.largest_batch, strict=True))
-            self.collector.growth = max(tokens * longest, 1.0)
+        self.activity = activity
+        self.collector.growth = MARGIN * self.record.growth(num_tokens, length)
 
     def visit(self, unit: Unit, needs_weights: bool) -> None:
-        if unit is not self.current:
+        is_new = self.current is None or self.current.unit is not unit
+        if self.current is None or is_new:
             self._release()
-            self.current = unit
+            self.current = self.record.advance(unit)
             for chunk in unit.chunks:
                 self.by_recency[chunk] = self.by_recency.pop(chunk)
-                self._pin(chunk.grad)
             self.collector.sample((self.activity, unit, torch._C._current_graph_task_id() != -1))
             self.on_period()
-            if not needs_weights:
+        if not needs_weights:
+            self.current.writes = True
+            if is_new:
                 self.make_room(0)
-        if needs_weights and not self.has_weights:
-            self.has_weights = True
+        elif not self.current.reads or self._missing(unit):
+            self.current.reads = True
             self._fetch(unit)
 
-    def _pin(self, tensor: StatefulTensor) -> None:
-        if tensor.payload is not None:
-            tensor.trans_state(TensorState.COMPUTE)
+    def _pin_current(self) -> None:
+        for tensor in self.current.tensors() if self.current else ():
+            if tensor.payload is not None:
+                tensor.trans_state(TensorState.COMPUTE)
 
     def _release(self) -> None:
-        for chunk in self.current.chunks if self.current else ():
-            for tensor in (chunk.copy, chunk.grad):
-                if tensor.state == TensorState.COMPUTE:
-                    tensor.trans_state(TensorState.HOLD)
-        self.current, self.has_weights = None, False
+        for tensor in self.current.tensors() if self.current else ():
+            if tensor.state == TensorState.COMPUTE:
+                tensor.trans_state(TensorState.HOLD)
+        self.current = None
 
     def _missing(self, unit: Unit | None) -> list[Chunk]:
         return [chunk for chunk in (unit.chunks if unit else ()) if chunk.needs_copy and chunk.copy.payload is None]
 
     def _fetch(self, unit: Unit) -> None:
-        upcoming = self.record.advance(unit)
-        for chunk in unit.chunks:
-            self._pin(chunk.copy)
-        demand = sum(chunk.nbytes for chunk in self._missing(unit))
-        self.make_room(demand)
-        early = self._missing(upcoming) if upcoming is not unit else []
-        if early and self.auto:
-            demand += sum(chunk.nbytes for chunk in early)
-            early = early if self._can_hold(demand) else []
-        wanted = self._missing(unit)
-        for chunks in (wanted, early):  # apart, so that the wanted ones arrive first
-            if sharded := [chunk for chunk in chunks if chunk.stage == 3]:
-                self.lockstep.request(fetch=sharded)
-            for chunk in chunks:
-                if chunk.stage != 3:
-                    chunk.start_fetch()
-        for chunk in unit.chunks:
-            self._pin(chunk.copy)
+        self.make_room(sum(chunk.nbytes for chunk in self._missing(unit)))
+        self._start_fetches(self._missing(unit))
+        # Asked for apart, so that the wanted chunks arrive first.
+        early = self._missing(self.record.upcoming(unit))
+        if early and self._can_hold(sum(chunk.nbytes for chunk in early)):
+            self._start_fetches(early)
+
+    def _start_fetches(self, chunks: list[Chunk]) -> None:
+        if sharded := [chunk for chunk in chunks if chunk.stage == 3]:
+            self.lockstep.request(fetch=sharded)
+        for chunk in chunks:
+            if chunk.stage != 3:
+                chunk.start_fetch()
+        self._pin_current()
         self.collector.note_model_data()
 
     def _can_hold(self, demand: int) -> bool:
-        assert self.auto is not None
-        excess = self.auto.excess(demand, warmup=False)
-        if excess > sum(tensor.nbytes for tensor in self._held(can_flush=True)):
+        """Whether a prefetch leaves room for the gradient that the current layer is about to write."""
+        if not self.auto:
+            return True
+        demand += sum(chunk.bytes_to_flush for chunk in self.record.writes_now())
+        if self.auto.excess(demand, warmup=False) > sum(tensor.nbytes for tensor in self._held(can_flush=True)):
             return False
         self.make_room(demand)
         return True
 
     def open_gradient(self, chunk: Chunk) -> None:
-        if chunk.spare is None or chunk.has_total:
-            self.make_room(chunk.grad_nbytes)
+        if demand := chunk.bytes_to_flush:
+            self.make_room(demand)
         chunk.open_gradient()
-        self._pin(chunk.grad)
+        self._pin_current()
         self.collector.note_model_data()
 
-    def _held(self, can_flush: bool) -> list[StatefulTensor]:
-        """Gradients go first, the newest of them first: each is used once a microbatch, and weights twice."""
-        flushable = [c.grad for c in reversed(self.by_recency) if not c.keeps_gradient and can_flush and self.auto]
-        return [t for t in flushable + [c.copy for c in self.by_recency] if t.state == TensorState.HOLD]
+    def reserve(self, nbytes: int) -> None:
+        if self.auto:
+            self.collector.announce(nbytes)
+            self.make_room(0)
 
-    def make_room(self, demand: int, can_flush: bool = True) -> None:
+    def _held(self, can_flush: bool) -> list[StatefulTensor]:
+        """What may be evicted, the least recently used first."""
+        self._pin_current()
+        tensors: list[StatefulTensor] = []
+        for chunk in self.by_recency:
+            tensors += [chunk.grad, chunk.copy] if can_flush and not chunk.keeps_gradient else [chunk.copy]
+        return [tensor for tensor in tensors if tensor.state == TensorState.HOLD]
+
+    def make_room(self, demand: int, can_flush: bool = True, can_move_homes: bool = True) -> None:
+        """`can_flush` is false inside a request, which cannot start another one."""
         record = self.record
         is_warmup = not record.known
         self.collector.note_model_data()
-        if self.auto and (excess := self.auto.excess(demand, is_warmup)) > 0:
+        if self.auto:
+            if self.auto.excess(demand, is_warmup) <= 0:
+                return
             self.lockstep.finish_flushes()
-            spare = sum(tensor.nbytes for tensor in self._held(can_flush))
-            if excess > spare and can_flush:
-                self._send_homes_away(demand - spare, is_warmup)
-        if self.auto or can_flush:
-            self.policy.evict_tensors(self._held(can_flush), demand, is_warmup, record.uses, record.position)
+            if can_move_homes:
+                self._send_homes_away(demand, is_warmup, can_flush)
+            self.auto.evict_tensors(self._held(can_flush), demand, is_warmup, record.uses, record.position)
+        elif can_flush:
+            held = self._held(can_flush=False)
+            if self.policy:
+                self.policy.evict_tensors(held)
+            for tensor in held:  # a gathered chunk goes as soon as its layer is done, wherever its shard lives
+                tensor.evict()
         self.collector.note_model_data()
 
-    def _send_homes_away(self, demand: int, is_warmup: bool) -> None:
+    def _send_homes_away(self, demand: int, is_warmup: bool, can_flush: bool) -> None:
+        """The last resort, when evicting all that is held would not do."""
         assert self.auto is not None
         for chunk in reversed(self.chunks):
-            if chunk.home == Place.DEVICE and not (self.current and chunk in self.current.chunks):
-                if self.auto.excess(demand, is_warmup) <= 0:
+            if chunk.home == Place.DEVICE and not (self.current and chunk in self.current.unit.chunks):
+                if self.auto.excess(demand, is_warmup) <= sum(tensor.nbytes for tensor in self._held(can_flush)):
                     return
                 chunk.move_home(Place.HOST)
-                demand -= chunk.grad.nbytes
 
     def rest(self) -> None:
         """No layer is running."""

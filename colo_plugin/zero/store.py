@@ -12,10 +12,11 @@ import torch
 from colo_plugin.comm.group import Group
 from colo_plugin.memory.device import Device, Place
 from colo_plugin.ops.weight import Weight
-from colo_plugin.zero.chunk import Chunk
+from colo_plugin.zero.chunk import Chunk, chunk_length
 from colo_plugin.zero.homes import Footprint
-from colo_plugin.zero.lockstep import Lockstep
-from colo_plugin.zero.pager import Pager, Unit
+from colo_plugin.zero.lockstep import Lockstep, Work
+from colo_plugin.zero.pager import Pager
+from colo_plugin.zero.record import Unit
 
 
 class ChunkStore:
@@ -25,14 +26,15 @@ class ChunkStore:
         self.offloads = placement in ("cpu", "auto")
         self.lockstep = Lockstep(dp)
         self.pager = Pager(device, self.lockstep, placement)
-        if self.pager.auto and dp.size > 1:
-            # An eviction leads to dp collectives, which would deadlock with tp's if the tp ranks disagreed on it.
+        if self.pager.auto:
+            # Evicting a gradient takes collectives over tp and dp, so the tp ranks must not disagree on it.
             self.pager.auto.agree = lambda nbytes: tp.largest([nbytes], "what to evict")[0]
         self.chunks = self.lockstep.chunks
         self.chunk_of: dict[Weight, Chunk] = {}
         self.unit_of: dict[Chunk, Unit] = {}
         self.touched: set[Weight] = set()  # got a gradient in this step, on this rank
         self.is_last_backward = False
+        self.is_accumulating = False  # a backward pass has run in this step, on every rank
         self.arrivals: Counter[Chunk] = Counter()
         self.expected: dict[Chunk, int] = {}
 
@@ -65,7 +67,9 @@ class ChunkStore:
         chunks, units = [], defaultdict[str, Unit](Unit)
         for (unit, *_), members in groups.items():
             stage = min(self.stage, 1) if unit is None else self.stage
-            chunk = Chunk(members, stage, unit is not None and (stage == 3 or self.offloads), self.dp, self.device)
+            length = chunk_length(members, self.dp.size, is_alike=self.placement == "auto")
+            is_paged = unit is not None and (stage == 3 or self.offloads)
+            chunk = Chunk(members, length, stage, is_paged, self.dp, self.device)
             chunks.append(chunk)
             if chunk.is_paged:
                 units[unit].chunks.append(chunk)
@@ -94,6 +98,10 @@ class ChunkStore:
             self.pager.visit(self.unit_of[chunk], needs_weights=True)
         return chunk.read(weight)
 
+    def reserve(self, nbytes: int) -> None:
+        """The running layer is about to take this much, which its batch's shape does not tell."""
+        self.pager.reserve(nbytes)
+
     @contextmanager
     def gradient(self, weight: Weight) -> Iterator[tuple[torch.Tensor, bool]]:
         chunk = self.chunk_of[weight]
@@ -107,24 +115,25 @@ class ChunkStore:
         self.arrivals[chunk] += 1
         # A guess from the last pass, so that reduction overlaps with this one. A wrong guess costs a second flush.
         if self.arrivals[chunk] == self.expected.get(chunk, len(chunk.weights)) and self._flushes_now(chunk):
-            self.lockstep.request(flush=[chunk])
+            self.pager.flush([chunk])
 
     def _flushes_now(self, chunk: Chunk) -> bool:
         return self.is_last_backward or chunk.stage >= 2 or (chunk.is_paged and self.placement == "cpu")
 
-    def _serve_if(self, anyone_may_ask: bool) -> None:
+    def _serve_if(self, anyone_may_ask: bool, work: Work) -> None:
         if anyone_may_ask and self.dp.size > 1:
-            self.lockstep.serve_the_others()
+            self.lockstep.serve_the_others(work)
 
     def finish_forward(self) -> None:
-        self._serve_if(self.stage == 3 or self.placement == "auto")
+        self._serve_if(self.stage == 3 or (self.placement == "auto" and self.is_accumulating), Work.FORWARD_DONE)
 
     def finish_backward(self) -> None:
         self.expected.update(self.arrivals)
         self.arrivals.clear()
         if due := [chunk for chunk in self.chunks if chunk.written and self._flushes_now(chunk)]:
-            self.lockstep.request(flush=due)
-        self._serve_if(self.is_last_backward or self.stage >= 2 or self.offloads)
+            self.pager.flush(due)
+        self._serve_if(self.is_last_backward or self.stage >= 2 or self.offloads, Work.BACKWARD_DONE)
+        self.is_accumulating = True
         self.lockstep.finish_flushes()
         self.pager.rest()
 
@@ -137,6 +146,7 @@ class ChunkStore:
     def clear_gradients(self) -> None:
         self.lockstep.finish_flushes()
         self.touched.clear()
+        self.is_accumulating = False
         for chunk in self.chunks:
             chunk.clear_gradient()
 
@@ -144,6 +154,11 @@ class ChunkStore:
         for chunk in self.chunks:
             if chunk.is_trainable:
                 chunk.drop_copy()
+        if self.pager.auto:
+            lasting = sum(chunk.bytes_to_update for chunk in self.chunks if chunk.home == Place.DEVICE)
+            passing = max((chunk.bytes_to_update for chunk in self.chunks if chunk.home == Place.HOST), default=0)
+            # The optimizer already holds views of the gradients, so their homes stay.
+            self.pager.make_room(lasting + passing, can_flush=False, can_move_homes=False)
         self.device.synchronize()
 
     def after_update(self) -> None:
