@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +25,27 @@ class Extent(NamedTuple):
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         return cut_block(whole, self.block).reshape(-1)[self.start : self.stop]
+
+
+def covers(shape: Sequence[int], extents: Iterable[Extent]) -> bool:
+    """Whether each block is there without a gap, and the blocks reach every index. Blocks cut at most one dim."""
+    ranges = defaultdict(list)
+    for extent in extents:
+        ranges[extent.block].append((extent.start, extent.stop))
+    if not all(_reach(parts) == math.prod(map(span_length, block)) for block, parts in ranges.items()):
+        return False
+    lengths = [_reach([span for block in ranges for span in block[dim]]) for dim in range(len(shape))]
+    return math.prod(shape) == 0 or (bool(ranges) and lengths == list(shape))
+
+
+def _reach(spans: Iterable[tuple[int, int]]) -> int:
+    """Where the spans end, or -1 if they leave a gap."""
+    end = 0
+    for start, stop in sorted(spans):
+        if start > end:
+            return -1
+        end = max(end, stop)
+    return end
 
 
 def assemble(shape: Sequence[int], dtype: torch.dtype, parts: Iterable[tuple[Extent, torch.Tensor]]) -> torch.Tensor:

@@ -1,12 +1,9 @@
-"""Files and folders that are either complete or invisible."""
+"""Reads and writes single files. A written file is complete or absent, and a damaged one is named."""
 
 from __future__ import annotations
 
 import json
 import os
-import shutil
-import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +12,9 @@ from typing import IO, Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from colo_plugin.comm.group import Group
-from colo_plugin.config import refuse
 from colo_plugin.tensor.deferred import realize
 
-STAGING = ".colo-staging"
-_REPLACED = "replaced-"
+EARLIER = "Resume from an earlier checkpoint."
 _DTYPE_NAMES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64",
     torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
@@ -41,6 +35,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)  # a full disk does not say which file
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -50,11 +47,22 @@ def write_json(path: Path, content: Any, **options: Any) -> None:
         file.write(json.dumps(content, **options).encode())
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} is missing or damaged ({error}). Resume from an earlier checkpoint.") from error
+        raise CheckpointError(f"{path} is missing or damaged ({error}). {EARLIER}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is damaged: it holds no JSON object. {EARLIER}")
+    return content
+
+
+def read_torch(path: Path, mmap: bool = False) -> Any:
+    """One of the Trainer's or accelerate's own files."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception as error:  # a cut file fails in many ways
+        raise CheckpointError(f"{path} is missing or damaged ({type(error).__name__}: {error}). {EARLIER}") from error
 
 
 def write_tensors(
@@ -81,68 +89,4 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
         with safe_open(path, "pt") as file:
             return {name: file.get_slice(name)[...] for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{path} is missing or truncated ({error}). Resume from an earlier checkpoint."
-        ) from error
-
-
-def _flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def recover(parent: Path) -> None:
-    """Clear away an interrupted save. One that was killed between its two renames gets its old folder back."""
-    for old in (parent / STAGING).glob(f"{_REPLACED}*"):
-        if not (target := parent / old.name.removeprefix(_REPLACED)).exists():
-            old.rename(target)
-    shutil.rmtree(parent / STAGING, ignore_errors=True)
-
-
-def discard(folder: Path) -> None:
-    """Delete a folder without ever showing half of it."""
-    staging = folder.parent / STAGING
-    staging.mkdir(exist_ok=True)
-    folder.rename(staging / f"discarded-{folder.name}")
-    shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def staged(folder: Path, world: Group) -> Iterator[Path]:
-    """All ranks write into the given folder, which becomes `folder` once all of them have succeeded."""
-    draft = folder.parent / STAGING / folder.name
-    with world.failing_together(f"starting {folder}"):
-        if world.index == 0:
-            recover(folder.parent)
-            draft.mkdir(parents=True)
-    yield draft
-    world.largest([0], f"every rank having written {folder}")
-    with world.failing_together(f"finishing {folder}"):
-        if world.index == 0:
-            for path in (*draft.rglob("*"), draft):
-                _flush_to_disk(path)
-            if folder.exists():
-                folder.rename(draft.with_name(_REPLACED + folder.name))
-            draft.rename(folder)
-            _flush_to_disk(folder.parent)
-            recover(folder.parent)
-
-
-def require_shared(folder: Path, world: Group, patience: float = 10.0) -> None:
-    """Each rank writes its own optimizer shard, so all of them must see one folder."""
-    token = folder / world.share(f".colo-shared-{uuid.uuid4().hex}", "the output folder's check")
-    with world.failing_together(f"writing to {folder}"):
-        if world.index == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            token.touch()
-    deadline = time.monotonic() + patience  # network file systems show a new file late
-    while not token.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    blind = [rank for rank, sees in enumerate(world.collect(token.exists(), "the output folder's check")) if not sees]
-    if world.index == 0:
-        token.unlink()
-    if blind:
-        refuse([f"Ranks {blind} do not share {folder} with rank 0. Use a shared folder, or save_strategy='no'."])
+        raise CheckpointError(f"{path} is missing or truncated ({error}). {EARLIER}") from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,16 @@ from typing import Any
 
 import torch
 
-from colo_plugin.checkpoint.extent import Extent, assemble
-from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, write_json, write_tensors
+from colo_plugin.checkpoint.extent import Extent, assemble, covers
+from colo_plugin.checkpoint.files import (
+    EARLIER,
+    CheckpointError,
+    map_tensors,
+    read_json,
+    read_torch,
+    write_json,
+    write_tensors,
+)
 from colo_plugin.comm.group import Group
 
 VERSION = 1
@@ -65,7 +72,8 @@ def save_optimizer_state(
     }
     with world.failing_together(f"writing {folder / INDEX_NAME}"):
         if world.index == 0:
-            write_json(folder / INDEX_NAME, {"version": VERSION, **about, "parameters": parameters})
+            index = {"version": VERSION, "num_ranks": world.size, **about, "parameters": parameters}
+            write_json(folder / INDEX_NAME, index)
 
 
 class SavedState:
@@ -74,10 +82,22 @@ class SavedState:
     def __init__(self, folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
         self.path = folder / INDEX_NAME
         self.about = read_json(self.path)
-        if not isinstance(self.about, dict) or self.about.get("version") != VERSION:
-            found = self.about.get("version") if isinstance(self.about, dict) else None
-            raise CheckpointError(f"{self.path} has format version {found}, not {VERSION}. Upgrade colo_plugin.")
-        self.parameters = self.about["parameters"]
+        if (version := self.about.get("version")) != VERSION:
+            fix = "Upgrade colo_plugin." if isinstance(version, int) and version > VERSION else EARLIER
+            raise CheckpointError(
+                f"{self.path} has format version {version!r}, and this release reads {VERSION}. {fix}"
+            )
+        try:
+            self.parameters = self.about["parameters"]
+            self._check_shapes(shapes)
+            self.files = self._open_files()
+            self.about["param_groups"] = [dict(group) for group in self.about["param_groups"]]
+        except CheckpointError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{self.path} is damaged ({type(error).__name__}: {error}). {EARLIER}") from error
+
+    def _check_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         saved = {name: tuple(entry["shape"]) for name, entry in self.parameters.items()}
         for name in sorted(saved.keys() | shapes.keys()):
             if saved.get(name) != (tuple(shapes[name]) if name in shapes else None):
@@ -85,9 +105,28 @@ class SavedState:
                     f"{self.path} is for another model, or other trainable parameters: {name} has shape "
                     f"{saved.get(name)} there and {shapes.get(name)} here."
                 )
-        pieces = [piece for entry in self.parameters.values() for piece in entry["pieces"]]
-        names = {piece["file"] for piece in pieces if piece["elementwise"] or piece["whole"]}
-        self.files = {name: map_tensors(folder / Path(name).name) for name in sorted(names)}
+
+    def _open_files(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Every rank checks all of the state, so that all of them refuse it for the same cause."""
+        files: dict[str, dict[str, torch.Tensor]] = {}
+        for name, entry in self.parameters.items():
+            if not covers(entry["shape"], map(Extent.from_json, entry["pieces"])):
+                raise ValueError(f"the pieces of {name} do not cover it")
+            for piece in entry["pieces"]:
+                if set(piece["elementwise"]) != set(entry["pieces"][0]["elementwise"]):
+                    raise ValueError(f"the pieces of {name} hold different kinds of state")
+                path, piece["numbers"] = self.path.with_name(piece["file"]), dict(piece["numbers"])
+                for key in (*piece["elementwise"], *piece["whole"]):
+                    if piece["file"] not in files:
+                        files[piece["file"]] = map_tensors(path)
+                    tensor = files[piece["file"]].get(f"{name}/{key}")
+                    if tensor is None or (
+                        key not in piece["whole"] and tensor.numel() != piece["stop"] - piece["start"]
+                    ):
+                        raise CheckpointError(
+                            f"{path} does not hold {name}/{key} as {self.path.name} lists it. {EARLIER}"
+                        )
+        return files
 
     def read(self, name: str, extent: Extent) -> HeldState:
         pieces = {Extent.from_json(piece): piece for piece in self.parameters[name]["pieces"]}
@@ -98,7 +137,7 @@ class SavedState:
 
         def elements(key: str) -> torch.Tensor:
             if extent in pieces:
-                return stored(first, key)
+                return stored(first, key).view(-1)
             parts = ((theirs, stored(piece, key)) for theirs, piece in pieces.items())
             return extent.cut(assemble(self.parameters[name]["shape"], stored(first, key).dtype, parts))
 
@@ -111,16 +150,22 @@ class StockState:
 
     def __init__(self, path: Path, groups: Sequence[Sequence[str]], shapes: Mapping[str, Sequence[int]]) -> None:
         self.path, self.shapes = path, shapes
-        try:
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-            raise CheckpointError(f"{path} is truncated or damaged ({error}). Use an earlier checkpoint.") from error
+        saved = read_torch(path, mmap=True)
+        if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
+            raise CheckpointError(f"{path} is not a torch optimizer's state_dict.")
         self.about = {"param_groups": saved["param_groups"]}
         if [len(group["params"]) for group in saved["param_groups"]] != list(map(len, groups)):
             raise CheckpointError(f"{path} is for another model, or other trainable parameters: their counts differ.")
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         names = [name for group in groups for name in group]
         self.states = {name: saved["state"].get(number, {}) for name, number in zip(names, numbers, strict=True)}
+        for name, shape in shapes.items():
+            for key in self.states[name].keys() & {"exp_avg", "momentum_buffer"}:
+                if (found := tuple(getattr(self.states[name][key], "shape", shape))) != tuple(shape):
+                    raise CheckpointError(
+                        f"{path} is for another model, or other trainable parameters: {name} has shape {found} "
+                        f"there and {tuple(shape)} here."
+                    )
 
     def read(self, name: str, extent: Extent) -> HeldState:
         return HeldState.cut(self.states[name], self.shapes.get(name, ()), extent)

@@ -37,8 +37,8 @@ class Watchdog:
         self.is_watching = True
         try:
             yield
-        except Exception as error:
-            if isinstance(error, CommunicationError):
+        except BaseException as error:
+            if isinstance(error, CommunicationError | dist.DistError) or "/gloo/" in str(error):
                 watch.listener.join(2)  # the first cause may be on its way
             if watch.cause:
                 error.add_note(f"The first cause: {watch.cause}")

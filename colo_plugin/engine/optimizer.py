@@ -29,6 +29,8 @@ from colo_plugin.zero.chunk import Chunk, Piece
 
 # These say how to compute, not what, so a checkpoint does not set them.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+# A stock checkpoint does not name its optimizer, but these options tell the families apart.
+_TELLING_OPTIONS = {"betas", "momentum", "alpha", "rho", "lr_decay", "beta1", "beta2_decay"}
 
 
 def _extent(piece: Piece) -> Extent:
@@ -171,7 +173,8 @@ class ShardedOptimizer:
                 "To go on with a fresh optimizer, load it with from_pretrained and train without resuming."
             )
         ours, groups = type(self.optimizer).__name__, saved.about["param_groups"]
-        if saved.about.get("optimizer", ours) != ours or len(groups) != len(self.groups):
+        differing = (groups[0].keys() ^ self.optimizer.param_groups[0].keys()) & _TELLING_OPTIONS if groups else None
+        if saved.about.get("optimizer", ours) != ours or len(groups) != len(self.groups) or differing:
             raise CheckpointError(f"{saved.path} is for another optimizer than this {ours}, or other parameter groups.")
         return saved
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
-import pickle
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_pt_utils import safe_globals
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
-from colo_plugin.checkpoint import files
+from colo_plugin.checkpoint import files, folders
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.hf import saving
 from colo_plugin.hf.job import Job
@@ -21,23 +23,22 @@ from colo_plugin.hf.job import Job
 logger = logging.getLogger("colo_plugin")
 
 
-def _load_small_file(path: Path) -> Any:
-    try:
-        return torch.load(path, weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise files.CheckpointError(f"{path} is missing or damaged ({error}). Use an earlier checkpoint.") from error
+def _rng_name(rank: int, num_ranks: int) -> str:
+    return f"rng_state_{rank}.pth" if num_ranks > 1 else "rng_state.pth"
 
 
 class Checkpointing(Trainer):
     colo: Job
     _colo_staging: Path | None = None
+    _colo_num_saved_ranks: int | None = None
 
     def _colo_check_folder(self) -> None:
         world, folder = self.colo.topology.world, Path(self.args.output_dir)
-        if world.index == 0:
-            files.recover(folder)
+        with world.failing_together(f"clearing an interrupted save from {folder}"):
+            if world.index == 0:
+                folders.recover(folder)
         if self.args.save_strategy != "no":
-            files.require_shared(folder, world)
+            folders.require_shared(folder, world)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Gather-on-save. It cannot be a callback, since `on_save` fires after the files are written."""
@@ -61,7 +62,7 @@ class Checkpointing(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any, **kwargs: Any) -> None:
         run, state = Path(self._get_output_dir(trial)), self.state
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        with files.staged(folder, self.colo.topology.world) as draft:
+        with folders.staged(folder, self.colo.topology.world) as draft:
             self._colo_staging = draft.parent
             try:
                 super()._save_checkpoint(model, trial, **kwargs)
@@ -74,15 +75,25 @@ class Checkpointing(Trainer):
                     state.save_to_json(os.fspath(draft / TRAINER_STATE_NAME))
         if self.args.push_to_hub:
             self._push_from_checkpoint(os.fspath(folder))
-        if self.args.should_save:
-            self._colo_rotate(folder)
+        with self.colo.topology.world.failing_together(f"deleting old checkpoints from {run}"):
+            if self.args.should_save and (self.args.save_total_limit or 0) > 0:
+                self._colo_rotate(folder)
 
     def _colo_rotate(self, newest: Path) -> None:
         everything = list(map(Path, sort_checkpoints(os.fspath(newest.parent), use_mtime=True)))
         protected = (newest, Path(self.state.best_model_checkpoint or newest))
-        excess = len(everything) - (self.args.save_total_limit or len(everything))
+        excess = len(everything) - self.args.save_total_limit
         for folder in [folder for folder in everything if folder not in protected][: max(excess, 0)]:
-            files.discard(folder)
+            folders.discard(folder)
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        best = self.state.best_model_checkpoint
+        if self.args.should_save and best and self.args.save_total_limit == 1:
+            # The stock method would delete these file by file, and a kill would leave the newest one torn.
+            for folder in map(Path, sort_checkpoints(self._get_output_dir(trial))):
+                if not folder.samefile(best):
+                    folders.discard(folder)
+        return super()._finalize_training(trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.optimizer.sharded.save(Path(output_dir), {"global_batch": self.get_total_train_batch_size(self.args)})
@@ -90,9 +101,20 @@ class Checkpointing(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        folder, world = Path(resume_from_checkpoint), self.colo.topology.world
+        with world.failing_together(f"opening {folder}"):
+            state = files.read_json(folder / TRAINER_STATE_NAME)
+        steps = world.collect(state.get("global_step"), "the step to resume from")
+        if len(set(steps)) > 1:
+            raise files.CheckpointError(f"The ranks found different checkpoints, of steps {steps}. Share one folder.")
         self.accelerator.prepare_model(self.model)
-        files.read_json(Path(resume_from_checkpoint) / TRAINER_STATE_NAME)
-        saving.load_model(self.colo.models[self.model], Path(resume_from_checkpoint))
+        saving.load_model(self.colo.models[self.model], folder)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """A job that is killed after its last checkpoint has no step left, but the stock loop would take one."""
+        if self.state.global_step < self.state.max_steps:
+            return super()._run_epoch(*args, **kwargs)
+        self.control.should_training_stop = True
 
     def _load_best_model(self) -> None:
         saving.load_model(self.colo.models[self.model], Path(self.state.best_model_checkpoint))
@@ -102,9 +124,10 @@ class Checkpointing(Trainer):
             return
         folder, gradients = Path(checkpoint), self.colo.engine.gradients
         about = self.optimizer.sharded.load(folder, OPTIMIZER_NAME)
-        self.lr_scheduler.load_state_dict(_load_small_file(folder / SCHEDULER_NAME))
+        self.lr_scheduler.load_state_dict(files.read_torch(folder / SCHEDULER_NAME))
+        self._colo_num_saved_ranks = about.get("num_ranks")
         if gradients.loss_scale and (folder / SCALER_NAME).exists():
-            gradients.loss_scale = LossScale.from_torch(_load_small_file(folder / SCALER_NAME))
+            gradients.loss_scale = LossScale.from_torch(files.read_torch(folder / SCALER_NAME))
         before, now = (
             about.get("global_batch") or self._colo_stock_batch(folder),
             self.get_total_train_batch_size(self.args),
@@ -115,6 +138,19 @@ class Checkpointing(Trainer):
                 "and the position in the data count steps, so rows will be skipped or seen again. To continue "
                 f"exactly, keep per-device batch x data-parallel ranks x accumulation steps at {before}."
             )
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The stock method skips a missing file in silence. On another number of ranks, all take the first one's."""
+        if checkpoint is None:
+            return
+        folder, world = Path(checkpoint), self.colo.topology.world
+        num_saved = self._colo_num_saved_ranks or max(len(list(folder.glob("rng_state_*.pth"))), 1)
+        path = folder / _rng_name(world.index if num_saved == world.size else 0, num_saved)
+        with world.failing_together(f"opening {folder}"), safe_globals():
+            files.read_torch(path)
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copyfile(path, Path(scratch, _rng_name(world.index, world.size)))
+            super()._load_rng_state(scratch)
 
     def _colo_stock_batch(self, folder: Path) -> int | None:
         """A stock checkpoint does not say, but its share of an epoch does."""

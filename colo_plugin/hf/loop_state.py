@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from colo_plugin.checkpoint.files import staged
-from colo_plugin.checkpoint.optimizer_state import INDEX_NAME
+from colo_plugin.checkpoint import folders
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_torch
 from colo_plugin.hf import saving
+
+# What an earlier save, by the plugin or by stock accelerate, may have left in the same folder.
+_STATE_FILES = (
+    r"colo_optimizer(-\d+\.safetensors|\.json)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|random_states_\d+\.pkl|optimizer\.bin"
+)
 
 
 @contextmanager
@@ -28,31 +35,91 @@ def _trained_models(accelerator: Any, folder: Path) -> Iterator[tuple[Any, Path]
     return ((model, folder / f"model_{number}" if number else folder) for number, model in enumerate(trained))
 
 
-def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str | None], Any]) -> str:
-    world = accelerator.colo.topology.world
-    is_named = output_dir is not None and not accelerator.project_configuration.automatic_checkpoint_naming
-    # An existing folder may hold the user's other files, so it is written in place, with the index last.
-    is_new = world.share(is_named and not os.path.exists(output_dir or ""), "the checkpoint's folder")
-    with staged(Path(output_dir or ""), world) if is_new else nullcontext(output_dir) as draft:
-        with _hiding_sharded_state(accelerator):
-            folder = Path(save_the_rest(draft and os.fspath(draft)))
-        if world.index == 0:
-            (folder / INDEX_NAME).unlink(missing_ok=True)
-        for model, its_folder in _trained_models(accelerator, folder):
-            saving.save_model(model, its_folder)
+def _numbered(accelerator: Any) -> dict[int, Path]:
+    """The automatically named checkpoints."""
+    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+    return {int(number): path for path in found if (number := path.name.removeprefix("checkpoint_")).isdigit()}
+
+
+def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str], Any]) -> Any:
+    topology, project = accelerator.colo.topology, accelerator.project_configuration
+    world, is_automatic = topology.world, project.automatic_checkpoint_naming
+    if not is_automatic and output_dir is None:
+        raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
+    saving.meet(topology, "save_state")
+    automatic = f"{accelerator.project_dir}/checkpoints/checkpoint_{project.iteration}"
+    folder = Path(automatic if is_automatic else output_dir or "")
+    exists = world.share(folder.exists(), "the checkpoint's folder")
+    if exists and is_automatic:
+        raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
+    with folders.staged_within(folder, _STATE_FILES, world) if exists else folders.staged(folder, world) as draft:
+        # Accelerate's own naming deletes old checkpoints before it writes the new one.
+        project.automatic_checkpoint_naming = False
+        try:
+            with world.failing_together(f"writing {folder}"), _hiding_sharded_state(accelerator):
+                save_the_rest(os.fspath(draft))
+        finally:
+            project.automatic_checkpoint_naming = is_automatic
+        for model, its_folder in _trained_models(accelerator, draft):
+            with world.failing_together(f"writing {folder}"):
+                saving.save_model(model, its_folder)
+        position = {
+            "microbatches_into_step": accelerator.step % accelerator.gradient_accumulation_steps,
+            "scheduler_repeats": [getattr(scheduler, "num_repeats", 1) for scheduler in accelerator._schedulers],
+        }
         for optimizer in accelerator._optimizers[-1:]:
-            optimizer.sharded.save(folder, {})
-    return os.fspath(output_dir or folder) if is_new else os.fspath(folder)
+            optimizer.sharded.save(draft, position)
+    with world.failing_together(f"deleting old checkpoints from {folder.parent}"):
+        if is_automatic and project.total_limit and world.index == 0:
+            older = [path for _, path in sorted(_numbered(accelerator).items()) if path != folder]
+            for path in older[: max(len(older) + 1 - project.total_limit, 0)]:
+                folders.discard(path)
+    return folder
 
 
 def load(accelerator: Any, load_the_rest: Callable[[], Any]) -> None:
-    optimizers = accelerator._optimizers[-1:]
+    topology, project = accelerator.colo.topology, accelerator.project_configuration
+    world, optimizers, about = topology.world, accelerator._optimizers[-1:], dict[str, Any]()
+    saving.meet(topology, "load_state")
+    with world.failing_together("clearing an interrupted save"):
+        if project.automatic_checkpoint_naming and world.index == 0:
+            folders.recover(Path(accelerator.project_dir, "checkpoints"))
 
-    def load_ours(_: Any, folder: str) -> None:
-        for model, its_folder in _trained_models(accelerator, Path(folder)):
+    def load_ours(_: Any, input_dir: str) -> None:
+        folder = Path(input_dir)
+        with world.failing_together(f"opening {folder}"):
+            if world.index == 0:
+                folders.finish_moving(folder, _STATE_FILES)
+        for number in range(len(accelerator._schedulers)):
+            read_torch(folder / (f"scheduler_{number}.bin" if number else "scheduler.bin"))
+        for model, its_folder in _trained_models(accelerator, folder):
             saving.load_model(model, its_folder)
         for optimizer in optimizers:
-            optimizer.sharded.load(Path(folder), "optimizer.bin")
+            about.update(optimizer.sharded.load(folder, "optimizer.bin"))
+        about.setdefault("num_ranks", len(list(folder.glob("random_states_*.pkl"))))
+        random_states = folder / f"random_states_{world.index}.pkl"
+        if world.index < about["num_ranks"] and not zipfile.is_zipfile(random_states):  # accelerate would skip it
+            raise CheckpointError(f"{random_states} is missing or truncated. {EARLIER}")
 
     with _hiding_sharded_state(accelerator), accelerator.register_load_state_pre_hook(load_ours):
         load_the_rest()
+    # Accelerate keeps this count with each rank's random state, which new ranks lack.
+    accelerator.step = about.get("microbatches_into_step", world.share(accelerator.step, "the count of microbatches"))
+    repeats = about.get("scheduler_repeats", [about["num_ranks"]] * len(accelerator._schedulers))
+    for scheduler, before in zip(accelerator._schedulers, repeats, strict=False):
+        _keep_pace(scheduler, before)
+    if project.automatic_checkpoint_naming and (numbered := _numbered(accelerator)):
+        project.iteration = max(project.iteration, max(numbered) + 1)
+
+
+def _keep_pace(prepared: Any, before: int) -> None:
+    """Accelerate advances a schedule once for each replica, and their number may have changed since the save."""
+    scheduler, now = prepared.scheduler, getattr(prepared, "num_repeats", before)
+    if before in (0, now) or not prepared.step_with_optimizer:
+        return
+    lambdas = getattr(scheduler, "lr_lambdas", None)
+    # A LambdaLR's horizon is not in its state, and scripts scale it with the replicas. All others' is.
+    if lambdas and scheduler.base_lrs[0] * lambdas[0](scheduler.last_epoch) != scheduler.get_last_lr()[0]:
+        scheduler.last_epoch = scheduler.last_epoch * now // before
+    else:
+        prepared.num_repeats = before

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-import shutil
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -17,13 +17,16 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import convert_file_size_to_int
+from transformers.utils.logging import set_tqdm_hook
 
-from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, write_json, write_tensors
-from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
+from colo_plugin.comm.group import CommunicationError, Group, world_rank
+from colo_plugin.comm.topology import Topology
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.loading import lazy_loading
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
+logger = logging.getLogger("colo_plugin")
 State = dict[str, torch.Tensor]
 MOST_SECONDS_TO_ARRIVE = 120
 
@@ -32,20 +35,32 @@ def is_peft(model: Any) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
-def saving_group(sharded: ShardedModel) -> Group:
-    """All ranks, once they have all arrived; or this one alone, if it has the whole model."""
-    topology = sharded.engine.topology
-    if sharded.engine.holds_whole_weights:
-        return Group("saving", [world_rank()])
-    patience = min(topology.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
+def has_adapters(model: Any) -> bool:
+    """Through a `PeftModel` or transformers' own `add_adapter`. Either saves the adapters alone."""
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def meet(topology: Topology, call: str) -> None:
+    """Wait for all ranks, or say that `call` needs them."""
+    if topology.world.size == 1:
+        return
+    # Only the main process may have come alone. The others wait for it however long its own work takes.
+    patience = topology.timeout if world_rank() else min(topology.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
     try:
         dist.monitored_barrier(topology.arrivals, patience)
     except RuntimeError as error:
-        raise RuntimeError(
-            "The model is sharded, so saving it takes every rank, and not all of them came. Call save_model or "
-            "save_pretrained on all ranks, outside any `if is_main_process:`; only the first one writes."
+        raise CommunicationError(
+            f"The model is sharded, so {call} takes every rank, and not all of them came. Call it on all ranks, "
+            "outside any `if is_main_process:`; only the first one writes the model."
         ) from error
-    return topology.world
+
+
+def saving_group(sharded: ShardedModel) -> Group:
+    """All ranks, once they have all arrived; or this one alone, if it has the whole model."""
+    if sharded.engine.holds_whole_weights:
+        return Group("saving", [world_rank()])
+    meet(sharded.engine.topology, "save_model or save_pretrained")
+    return sharded.engine.topology.world
 
 
 def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB", **options: Any) -> None:
@@ -58,20 +73,30 @@ def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = 
             return
         if options.pop("push_to_hub", False):
             raise ValueError("Save the sharded model to a folder first, then upload that folder.")
+        if options.get("variant") or not options.get("save_original_format", True):
+            raise ValueError("A sharded model saves under its usual names only. Call gather_model(model) first.")
         folder.mkdir(parents=True, exist_ok=True)
-        if is_peft(model) or getattr(model, "_hf_peft_config_loaded", False):
+        if has_adapters(model):
             return _save_adapters(model, state, folder, options)
         if isinstance(model, PreTrainedModel):
-            with tempfile.TemporaryDirectory() as scratch:  # everything but the weights is the library's own work
-                type(model).save_pretrained(model, scratch, state_dict={}, **options)
-                shutil.copytree(
-                    scratch,
-                    folder,
-                    ignore=shutil.ignore_patterns("*.safetensors"),
-                    dirs_exist_ok=True,
-                    copy_function=shutil.copyfile,
-                )
+            _save_all_but_weights(model, folder, options)
         write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
+
+
+def _save_all_but_weights(model: Any, folder: Path, options: dict[str, Any]) -> None:
+    """The library's own work: the configuration, and any custom code."""
+    with tempfile.TemporaryDirectory() as scratch:
+        hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))  # it would count to 0
+        try:
+            type(model).save_pretrained(model, scratch, state_dict={}, **options)
+        finally:
+            set_tqdm_hook(hook)
+        for path in Path(scratch).rglob("*"):
+            if path.is_file() and path.suffix != ".safetensors":
+                target = folder / path.relative_to(scratch)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(target) as file:
+                    file.write(path.read_bytes())
 
 
 def _save_adapters(model: Any, state: State, folder: Path, options: dict[str, Any]) -> None:
@@ -130,7 +155,11 @@ def load_model(sharded: ShardedModel, folder: Path) -> None:
     model: Any = sharded.root
     with sharded.engine.topology.world.failing_together(f"opening {folder}"):
         state = sharded.whole_state(lambda w: unreadable(w.shape, w.dtype, torch.device("cpu"), "Only names are read."))
-        values = _read_adapters(model, state, folder) if is_peft(model) else _read_weights(model, state, folder)
+        holds_adapters = has_adapters(model) and not (folder / SAFE_WEIGHTS_NAME).exists()
+        values = (_read_adapters if holds_adapters else _read_weights)(model, state, folder)
+        for name, weight in sharded.named_weights().items():
+            if weight.is_trainable and name not in values and holds_adapters:
+                logger.warning(f"[colo] {name} is trained, but an adapter's file cannot hold it. Use modules_to_save.")
     sharded.load(values)
 
 
@@ -147,13 +176,16 @@ def _match(path: Path, found: State, expected: State, state: State) -> State:
 def _read_weights(model: Any, state: State, folder: Path) -> State:
     path = folder / SAFE_WEIGHTS_INDEX_NAME
     if path.exists():
-        files = sorted(set(read_json(path)["weight_map"].values()))
+        files = sorted(set(read_json(path).get("weight_map", {}).values()))
     else:
         path, files = folder / SAFE_WEIGHTS_NAME, [SAFE_WEIGHTS_NAME]
     found = {name: tensor for file in files for name, tensor in map_tensors(folder / file).items()}
     expected = as_saved(model, state)
     if strangers := sorted(found.keys() - expected.keys() - state.keys()):
         raise CheckpointError(f"{path} is for another model: this one has no {strangers[0]}.")
+    if not expected.keys() <= found.keys():  # accelerate saves under the modules' names, and any one of tied names
+        own = {key: tensor for key, tensor in state.items() if key in found}
+        expected = own if set(map(id, own.values())) == set(map(id, state.values())) else expected
     values = _match(path, found, expected, state)
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
     if converted := [k for k, v in state.items() if k not in values and k not in ignored and isinstance(v, Deferred)]:
@@ -167,9 +199,19 @@ def _read_adapters(model: Any, state: State, folder: Path) -> State:
     from peft import get_peft_model_state_dict
 
     values: State = {}
-    for name in model.peft_config:
-        path = folder / ("" if name == "default" else name) / ADAPTER_SAFE_WEIGHTS_NAME
-        values |= _match(path, map_tensors(path), get_peft_model_state_dict(model, dict(state), name), state)
+    known = set(map(id, state.values()))
+    for name in model.peft_config if is_peft(model) else model.active_adapters():
+        path = folder / (name if is_peft(model) and name != "default" else "") / ADAPTER_SAFE_WEIGHTS_NAME
+        prefix = "" if is_peft(model) else "base_model.model."
+        found = {key.removeprefix(prefix): tensor for key, tensor in map_tensors(path).items()}
+        # Whether embeddings were saved depended on the model at that time, so the file decides.
+        expected = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
+        expected |= {key: state[key] for key in found.keys() & state.keys() - expected.keys()}
+        if strangers := sorted(found.keys() - expected.keys()):
+            raise CheckpointError(f"{path} is for another adapter: this one has no {strangers[0]}.")
+        if reshaped := [key for key, tensor in expected.items() if id(tensor) not in known]:
+            raise CheckpointError(f"peft stores {reshaped[0]} in another form, which a sharded model cannot load.")
+        values |= _match(path, found, expected, state)
     return values
 
 

@@ -1,0 +1,83 @@
+"""Kills a save before each of its file operations in turn. The folder is then the old one or the new one, whole."""
+
+import itertools
+import os
+import sys
+
+import pytest
+
+from colo_plugin.checkpoint import folders
+from colo_plugin.comm.group import Group
+
+WORLD = Group("world", [0])
+OLD, NEW = {"state-a": "old", "state-b": "old", "state-c": "old"}, {"state-a": "new", "state-b": "new"}
+
+
+def fill(folder, content):
+    folder.mkdir(exist_ok=True)
+    for name, text in content.items():
+        (folder / name).write_text(text)
+
+
+def read(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()} if folder.exists() else None
+
+
+def is_killed_at(number, action):
+    if pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert status in (0, 9)
+        return status == 9
+    count, status = itertools.count(), 1
+    try:
+        sys.addaudithook(lambda event, _: event.startswith(("os.", "open")) and next(count) == number and os._exit(9))
+        action()
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def replace(folder):
+    with folders.staged(folder, WORLD) as draft:
+        fill(draft, NEW)
+
+
+def replace_within(folder):
+    with folders.staged_within(folder, "state-.", WORLD) as draft:
+        fill(draft, NEW)
+
+
+@pytest.mark.parametrize(
+    ("act", "reopen", "before", "after"),
+    [
+        (replace, lambda folder: None, None, NEW),
+        (replace, lambda folder: folders.recover(folder.parent), OLD, NEW),
+        (replace_within, lambda folder: folders.finish_moving(folder, "state-."), OLD | {"log": ""}, NEW | {"log": ""}),
+        (folders.discard, lambda folder: None, OLD, None),
+    ],
+    ids=["new", "replaced", "among other files", "deleted"],
+)
+def test_a_kill_at_any_file_operation_leaves_the_old_or_the_new(tmp_path, act, reopen, before, after):
+    seen = []
+    for number in itertools.count():
+        folder = tmp_path / str(number) / "checkpoint-1"
+        folder.parent.mkdir()
+        if before:
+            fill(folder, before)
+        was_killed = is_killed_at(number, lambda folder=folder: act(folder))
+        reopen(folder)
+        seen.append(read(folder))
+        if not was_killed:
+            assert not list(folder.parent.rglob(".colo*"))
+            break
+        if after:  # what the kill left does not hinder the next save
+            act(folder)
+            assert read(folder) == after
+    assert [state for state, _ in itertools.groupby(seen)] == [before, after]
+
+
+def test_a_save_leaves_the_draft_of_a_neighbouring_job_alone(tmp_path):
+    with folders.staged(tmp_path / "theirs", WORLD) as draft:
+        fill(draft, OLD)
+        replace(tmp_path / "ours")
+    assert (read(tmp_path / "theirs"), read(tmp_path / "ours")) == (OLD, NEW)
