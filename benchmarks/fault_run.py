@@ -1,0 +1,166 @@
+"""Kills a rank at seeded moments, half of them inside a save, and restarts on another layout each time.
+
+    python -m benchmarks.fault_run --runs 0:10
+
+Each run takes ten kills, and must end with the weights of an uninterrupted stock Trainer. The ranks are forked, and
+no launcher ends the survivors: they must notice by themselves.
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
+
+from tests.ranks import RanksFailed, on_ranks
+from tests.training import DECODER, GLOBAL_BATCH, Job, saved_weights, starting_weights, token_rows, train
+
+LAYOUTS = [
+    (1, dict(placement="cpu")),
+    (2, dict(zero_stage=0)),
+    (2, dict(zero_stage=1)),
+    (2, dict(zero_stage=2, placement="cpu")),
+    (2, dict(zero_stage=3)),
+    (2, dict(tp_degree=2)),
+    (2, dict(pp_degree=2)),
+    (3, dict(tp_degree=3)),
+    (4, dict(tp_degree=2, zero_stage=3)),
+    (4, dict(tp_degree=2, pp_degree=2)),
+]
+TOLERANCE = 2e-3  # of each parameter's update
+MOST_SECONDS_TO_END = 30
+
+
+@dataclass
+class Kill:
+    rank: int
+    is_in_save: bool
+    moment: float  # the share of the save's, or the step's, function calls that come first
+    log: Path
+    num_calls: int | None = None
+
+    @contextmanager
+    def window(self):
+        """The first window counts its calls. The second ends in SIGKILL."""
+        count, limit = 0, self.num_calls and self.moment * self.num_calls
+
+        def die():
+            sys.setprofile(None)
+            self.log.write_text(str(time.monotonic()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        def on_call(frame, event, _):
+            nonlocal count
+            if event in ("call", "c_call") and (
+                "colo_plugin" in (file := frame.f_code.co_filename) or "shutil" in file
+            ):
+                count += 1
+                if limit and count > limit:
+                    die()
+
+        sys.setprofile(on_call)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+        if limit:
+            die()
+        self.num_calls = count
+
+
+class Mortal(Trainer):
+    kill = step_window = None
+
+    def get_batch_samples(self, *args, **kwargs):
+        if self.kill and not self.kill.is_in_save:
+            self.step_window = self.kill.window()
+            self.step_window.__enter__()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _save_checkpoint(self, *args, **kwargs):
+        if self.step_window:
+            self.step_window.__exit__(None, None, None)
+        with self.kill.window() if self.kill and self.kill.is_in_save else nullcontext():
+            super()._save_checkpoint(*args, **kwargs)
+
+
+def make_job(num_kills):
+    """A launch gets at most two steps further, so the last one still has work. Epochs are five steps long."""
+    config = DECODER | dict(num_hidden_layers=2, tie_word_embeddings=True)
+    args = dict(max_steps=2 * num_kills + 1, save_strategy="steps", save_steps=1, save_total_limit=1, warmup_steps=2)
+    return Job(config=config, rows=token_rows(5 * GLOBAL_BATCH), trainer=Mortal, args=args)
+
+
+def last_step(folder):
+    return int((get_last_checkpoint(folder) or "-0").rpartition("-")[2])
+
+
+def launch(job, folder, layout, kill=None):
+    def rank():
+        sys.stdout = sys.stderr = (folder / "output.txt").open("a")
+        trainer = job.make_trainer(folder, *layout)
+        trainer.kill = kill if kill and kill.rank == trainer.args.process_index else None
+        trainer.train(resume_from_checkpoint=last_step(folder) > 0)
+        trainer.save_model(folder / "final")
+
+    on_ranks(layout[0], rank)
+
+
+def survive(job, folder, seeds):
+    """One run through a kill for each seed. Returns its final weights, and the longest that survivors took to end."""
+    layout, slowest = None, 0.0
+    for seed in seeds:
+        draw = random.Random(seed)
+        layout = draw.choice([other for other in LAYOUTS if other != layout])
+        victim = draw.choice([0, draw.randrange(layout[0])])  # the first rank does the most in a save
+        kill, before = Kill(victim, seed % 2 == 0, draw.random(), folder / f"killed-{seed}"), last_step(folder)
+        try:
+            launch(job, folder, layout, kill)
+        except RanksFailed as failure:
+            errors = failure.errors
+        else:
+            raise AssertionError(f"{kill} did not happen")
+        assert errors.pop(victim) == f"exit {-signal.SIGKILL}", (kill, layout, errors)
+        slowest = max(slowest, time.monotonic() - float(kill.log.read_text()))
+        assert len(errors) == layout[0] - 1, (kill, layout, errors)
+        for text in errors.values():
+            assert f"rank {victim} died" in text, (kill, layout, text)
+        # The launch finished one save before the kill, and perhaps the next one's rename.
+        assert last_step(folder) in range(before + 1, before + 2 + kill.is_in_save), (kill, layout, before)
+    launch(job, folder, random.Random(seeds[0] + 0.5).choice([other for other in LAYOUTS if other != layout]))
+    return saved_weights(folder / "final"), slowest
+
+
+def largest_error(start, got, want):
+    return max(float((got[name] - value).norm() / (value - start[name]).norm()) for name, value in want.items())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", default="0:10", help="a range of runs; run N takes the seeds from 10 N to 10 N + 9")
+    runs = range(*map(int, parser.parse_args().runs.split(":")))
+    job = make_job(10)
+    start, (_, want) = starting_weights(job), train(job)
+    for run in runs:
+        with tempfile.TemporaryDirectory() as folder:
+            got, slowest = survive(job, Path(folder), range(10 * run, 10 * run + 10))
+        error = largest_error(start, got, want)
+        print(
+            f"run {run}: 10 kills, error {error:.1e} of the update, all ranks ended within {slowest:.1f} s", flush=True
+        )
+        if not (error < TOLERANCE and slowest < MOST_SECONDS_TO_END):
+            raise SystemExit(f"Run {run} failed.")
+
+
+if __name__ == "__main__":
+    main()
