@@ -26,6 +26,9 @@ class CudaDevice(Device):
         super().__init__(torch.device("cuda", index), int(min(capacity or total, total) * USABLE_SHARE))
         self.streams = {place: torch.cuda.Stream(index) for place in Place}
 
+    def borrow(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+        return self.empty(numel, dtype, place, kind)  # torch caches both device and pinned blocks
+
     def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         if place == Place.HOST:
             # Optimizer state is stepped where it lies, so it need not take scarce pinned memory.

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from colo_plugin.config import format_bytes
+from colo_plugin.memory.pool import BufferPool
 
 
 class Place(StrEnum):
@@ -50,10 +51,15 @@ class Device:
         self.moved: Counter[Place] = Counter()  # bytes, by destination
         self.entries: dict[int, Place] = {}
         self.peak = 0
-        self._process = psutil.Process()
+        self._process, self._pool = psutil.Process(), BufferPool()
 
     def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         return self.enter(self._allocate(numel, dtype, place, kind), place, kind)
+
+    def borrow(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+        """Like `empty`, for a buffer of a size that is soon freed and soon needed again."""
+        with self.on_host():
+            return self.enter(self._pool.empty(numel, dtype), place, kind)
 
     def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype)

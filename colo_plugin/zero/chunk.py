@@ -71,6 +71,7 @@ class Chunk:
     def __init__(self, weights: list[Weight], length: int, stage: int, is_paged: bool, dp: Group, device: Device):
         self.weights, self.stage, self.is_paged, self.dp, self.device = weights, stage, is_paged, dp, device
         self.dtype, self.is_trainable = weights[0].dtype, weights[0].is_trainable
+        self.is_tied = any(len(weight.owners) > 1 for weight in weights)
         self.step_dtype = torch.promote_types(self.dtype, torch.float32)
         self.length, self.home = length, Place.DEVICE
         sizes = (_aligned(weight.local_shape.numel()) for weight in weights)
@@ -168,7 +169,7 @@ class Chunk:
         """Bring the whole weights to the device. At stage 3 every dp rank calls it."""
         self.finish_fetch()
         if self.copy.payload is None:
-            self.copy.hold(self.device.empty(self.length, self.dtype, Place.DEVICE, Kind.PARAMETERS))
+            self.copy.hold(self.device.borrow(self.length, self.dtype, Place.DEVICE, Kind.PARAMETERS))
         flat = self.copy.payload
         assert flat is not None
         target = self.own_part(flat) if self.stored.is_sharded else flat
@@ -195,16 +196,15 @@ class Chunk:
 
     def open_gradient(self) -> torch.Tensor:
         if self.grad.payload is None:
-            if self.keeps_gradient and not self.has_total:
-                self.spare = self._new_gradient() if self.spare is None else self.spare
-                self.grad.hold(self.spare)
-            else:
-                self.grad.hold(self._new_gradient())
+            if self.spare is None and self.keeps_gradient and not self.has_total:
+                self.spare = self._new_gradient()
+            self.grad.hold(self._new_gradient() if self.spare is None or self.has_total else self.spare)
         assert self.grad.payload is not None
         return self.grad.payload
 
     def _new_gradient(self) -> torch.Tensor:
-        return self.device.empty(self.length, self.step_dtype, Place.DEVICE, Kind.GRADIENTS)
+        allocate = self.device.empty if self.keeps_gradient else self.device.borrow
+        return allocate(self.length, self.step_dtype, Place.DEVICE, Kind.GRADIENTS)
 
     def flush(self) -> Iterator[None]:
         """Average the working gradient over dp and add it to the total. It yields while bytes are in flight.
@@ -230,7 +230,7 @@ class Chunk:
         if self.total is None:
             self.total = self.device.empty(self.own_length, self.step_dtype, self.home, Kind.GRADIENTS)
         if self.home == Place.HOST:
-            staged = self.total if is_first else self.device.empty(len(part), part.dtype, Place.HOST, Kind.GRADIENTS)
+            staged = self.total if is_first else self.device.borrow(len(part), part.dtype, Place.HOST, Kind.GRADIENTS)
             wait = self.device.copy(staged, part, Place.HOST)
             yield
             wait()
@@ -272,7 +272,7 @@ class Chunk:
         if self.stage in (1, 2):
             if self.home == Place.DEVICE:
                 return self.dp.all_gather(stored).wait
-            flat = self.device.empty(self.length, self.dtype, Place.DEVICE, Kind.PARAMETERS)
+            flat = self.device.borrow(self.length, self.dtype, Place.DEVICE, Kind.PARAMETERS)
             self.device.copy(self.own_part(flat), self.own_part(stored), Place.DEVICE)()
             self.dp.all_gather(flat).wait()
             self.device.copy(stored, flat, Place.HOST)()

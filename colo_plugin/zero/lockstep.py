@@ -45,7 +45,7 @@ class Lockstep:
         for chunk, is_wanted in zip(self.chunks, flags, strict=False):
             if is_wanted:
                 is_a_favour = chunk not in fetch and chunk.copy.payload is None
-                if is_a_favour:
+                if chunk.copy.payload is None:  # the others' wishes may have taken the room made for this rank's
                     self.make_room(chunk.nbytes)
                 chunk.start_fetch()
                 if is_a_favour:

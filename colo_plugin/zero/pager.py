@@ -53,7 +53,7 @@ class Pager:
 
     def expect_batch(self, activity: Hashable, num_tokens: int, length: int) -> None:
         self.activity = activity
-        self.collector.growth = MARGIN * self.record.growth(num_tokens, length)
+        self.record.batch = (num_tokens, length)
 
     def visit(self, unit: Unit, needs_weights: bool) -> None:
         is_new = self.current is None or self.current.unit is not unit
@@ -62,7 +62,9 @@ class Pager:
             self.current = self.record.advance(unit)
             for chunk in unit.chunks:
                 self.by_recency[chunk] = self.by_recency.pop(chunk)
-            self.collector.sample((self.activity, unit, torch._C._current_graph_task_id() != -1))
+            is_backward = torch._C._current_graph_task_id() != -1
+            self.collector.sample((self.activity, unit, is_backward))
+            self.collector.growth = MARGIN * self.record.growth(unit, is_backward)
             self.on_period()
         if not needs_weights:
             self.current.writes = True
@@ -114,7 +116,7 @@ class Pager:
         return True
 
     def open_gradient(self, chunk: Chunk) -> None:
-        if demand := chunk.bytes_to_flush:
+        if self.auto and (demand := chunk.bytes_to_flush):  # the other policies would drop the prefetched layer
             self.make_room(demand)
         chunk.open_gradient()
         self._pin_current()
@@ -144,14 +146,23 @@ class Pager:
             self.lockstep.finish_flushes()
             if can_move_homes:
                 self._send_homes_away(demand, is_warmup, can_flush)
-            self.auto.evict_tensors(self._held(can_flush), demand, is_warmup, record.uses, record.position)
+            while self.auto.evict_tensors(self._held(can_flush), demand, is_warmup, record.uses, record.position):
+                pass  # a flush may itself take room, for the other ranks' wishes
         elif can_flush:
-            held = self._held(can_flush=False)
             if self.policy:
-                self.policy.evict_tensors(held)
-            for tensor in held:  # a gathered chunk goes as soon as its layer is done, wherever its shard lives
-                tensor.evict()
+                self.policy.evict_tensors(self._held(can_flush=False))
+            self._drop_gathered()
         self.collector.note_model_data()
+
+    def _drop_gathered(self) -> None:
+        """A gathered chunk goes as soon as its layer is done.
+
+        A tied embedding stays for the step: as the head it is there at the peak of memory anyway.
+        """
+        self._pin_current()
+        for chunk in self.chunks:
+            if chunk.copy.state == TensorState.HOLD and not (chunk.is_tied and self.activity == "training"):
+                chunk.drop_copy()
 
     def _send_homes_away(self, demand: int, is_warmup: bool, can_flush: bool) -> None:
         """The last resort, when evicting all that is held would not do."""

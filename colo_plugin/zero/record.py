@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from colo_plugin.memory.stateful import StatefulTensor
 from colo_plugin.zero.chunk import Chunk
+
+Size = tuple[int, ...]  # a batch's tokens, and its sequence length
 
 
 @dataclass(eq=False)
@@ -36,16 +39,22 @@ class Record:
     seen: list[Visit] = field(default_factory=list)
     uses: list[list[StatefulTensor]] = field(default_factory=list)
     position: int = -1
-    largest_batch: tuple[int, int] = (0, 0)  # tokens, and sequence length
-    batch: tuple[int, int] = (0, 0)
+    batch: Size = (0, 0)  # of the latest forward pass
+    # The largest batch of each unit, since one that was skipped has not met the largest of all.
+    recorded: dict[Unit, Size] = field(default_factory=dict)
+    met: dict[Unit, Size] = field(default_factory=dict)  # with this cycle's
 
-    def growth(self, num_tokens: int, length: int) -> float:
-        """Note a batch, and return how many times more memory it may take than any recorded one."""
-        self.batch = (max(self.batch[0], num_tokens), max(self.batch[1], length))
+    def growth(self, unit: Unit, is_backward: bool) -> float:
+        """How many times more memory the unit may take than its record shows."""
+        if not is_backward or unit not in self.met:
+            self.met[unit] = tuple(map(max, self.met.get(unit, self.batch), self.batch))
         if not self.known:
             return 1.0
-        tokens, longest = (now / max(was, 1) for now, was in zip(self.batch, self.largest_batch, strict=True))
-        return max(tokens * longest, 1.0)  # attention may grow with the square of the length
+        if unit not in self.recorded:  # its first forecast is the worst of the others'
+            self.recorded[unit] = tuple(map(min, self.batch, *self.recorded.values()))
+        # Both factors count, since attention may grow with the square of the length.
+        sizes = zip(self.met[unit], self.recorded[unit], strict=True)
+        return math.prod(max(now / max(was, 1), 1) for now, was in sizes)
 
     def advance(self, unit: Unit) -> Visit:
         self.seen.append(Visit(unit))
@@ -67,4 +76,4 @@ class Record:
     def finish_cycle(self) -> None:
         self.known, self.seen, self.position = self.seen or self.known, [], -1
         self.uses = [visit.tensors() for visit in self.known]
-        self.largest_batch = self.batch
+        self.recorded = dict(self.met)

@@ -1,0 +1,31 @@
+"""Reuses large host buffers, as CUDA's allocator does on a GPU."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from mmap import MAP_ANONYMOUS, MAP_PRIVATE, mmap
+
+import torch
+
+SMALLEST_BLOCK = 2**18
+
+
+class BufferPool:
+    """A fresh block costs a page fault every 4 KiB, and blocks freed among activations fragment malloc's heap.
+
+    A block comes back when the last view of its tensor dies, so nothing can be overwritten while in use.
+    """
+
+    def __init__(self) -> None:
+        self.free: defaultdict[int, list[mmap]] = defaultdict(list)
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        nbytes = numel * dtype.itemsize
+        if nbytes < SMALLEST_BLOCK:
+            return torch.empty(numel, dtype=dtype)
+        blocks = self.free[nbytes]
+        block = blocks.pop() if blocks else mmap(-1, nbytes, MAP_PRIVATE | MAP_ANONYMOUS)
+        tensor = torch.frombuffer(block, dtype=dtype)
+        weakref.finalize(tensor.untyped_storage(), blocks.append, block).atexit = False
+        return tensor
