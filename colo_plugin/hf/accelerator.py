@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ def rival_problems(is_asked_for: Callable[[str], Any]) -> list[str]:
     ]
 
 
+def _adapter_problems(model: nn.Module) -> list[str]:
+    """peft saves a learned prompt by running the model on one rank, under a name that no weight has."""
+    return [
+        f"{type(config).__name__} learns a prompt, which a sharded model cannot save. Use LoRA."
+        for config in getattr(model, "peft_config", {}).values()
+        if config.is_prompt_learning
+    ]
+
+
 class ColoAccelerator(Accelerator):
     _colo_is_mixin = True
     _colo_plugin: Any
@@ -63,6 +73,7 @@ class ColoAccelerator(Accelerator):
         self.colo.recomputes = lambda: bool(planning.recomputes(self.colo_first_model))
         self.colo_is_trained: Callable[[nn.Module], bool] = lambda model: False
         self.colo_captured: list[torch.Tensor] | None = None
+        self.colo_loss_code: object = None
         # The plugin scales the loss itself, so that all ranks skip the same steps.
         scaler, self.scaler = self.scaler, None  # type: ignore[has-type]
         self.colo_loss_scale = LossScale.from_torch(scaler.state_dict()) if scaler and scaler.is_enabled() else None
@@ -96,6 +107,7 @@ class ColoAccelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         if model not in self.colo.models:
+            refuse(_adapter_problems(model))
             if self.colo_first_model is None:
                 self.colo_first_model = model
             if evaluation_mode and not self.colo_is_trained(model):
@@ -156,6 +168,10 @@ class ColoAccelerator(Accelerator):
             raise ValueError("pipeline_step needs at least one microbatch.")
         self.gradient_state._set_sync_gradients(True)
         if engine.pipeline:
+            # Unlike a Trainer's, this function is a new one each step, and may cut its batches to another length.
+            code = getattr(getattr(loss_of, "func", loss_of), "__code__", type(loss_of))
+            engine.pipeline.forget(passes_too=code is not self.colo_loss_code)
+            self.colo_loss_code = code
             signatures = list(map(batches.signature_of, microbatches))
             return engine.run_pipeline(lambda index: loss_of(microbatches[index]), signatures)
         losses = []
@@ -207,6 +223,17 @@ class ColoAccelerator(Accelerator):
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
         return batches.pad_to_longest(tensor, self._colo_replicas(), dim, pad_index, pad_first)
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        replicas = SimpleNamespace(
+            num_processes=self.colo.topology.dp.size, process_index=self.colo.topology.dp.index, device=self.device
+        )
+        return PartialState.split_between_processes(replicas, inputs, apply_padding)
+
+    def check_trigger(self) -> bool:
+        """Any one rank may have set it, not only a whole replica."""
+        is_set, self.flag_tensor = bool(self.flag_tensor), None  # type: ignore[has-type]
+        return bool(self.colo.topology.world.largest([is_set], "the trigger")[0])
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
         """Whole, on the main process's host. Every rank calls it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from colo_plugin.comm.group import Group
+
+logger = logging.getLogger("colo_plugin")
 
 
 class SharedBatches:
@@ -73,19 +76,22 @@ class SizedStream(CountedStream):
 def with_counted_stream(loader: DataLoader[Any]) -> DataLoader[Any]:
     kind = SizedStream if hasattr(loader.dataset, "__len__") else CountedStream
     twin = object.__new__(type(loader))
-    vars(twin).update(vars(loader), dataset=kind(loader.dataset))
+    if loader.num_workers > 1:
+        logger.warning("[colo] A stream is read by one worker, since each further one would repeat some rows.")
+    vars(twin).update(vars(loader), dataset=kind(loader.dataset), num_workers=min(loader.num_workers, 1))
     return twin
 
 
 def rows_in_last_round(loader: Any) -> int:
     """How many rows of the last gathered batch are real, and not repeats that keep the replicas in step. 0 is all."""
-    if loader.remainder >= 0 or loader.drop_last:
-        return max(loader.remainder, 0)
-    stream = getattr(loader.dataset, "dataset", None)
+    turns = loader.dataset
+    stream = getattr(turns, "dataset", None)
     if not isinstance(stream, CountedStream):
+        return max(loader.remainder, 0)
+    if turns.drop_last:
         return 0
-    # With worker processes the count is theirs, so the stream is counted once more here.
-    return (stream.num_rows or sum(1 for _ in stream)) % loader.total_batch_size
+    # With a worker process the count is its own, so the stream is counted once more here.
+    return (stream.num_rows or sum(1 for _ in stream)) % (loader.batch_size * turns.num_processes)
 
 
 def gather_rows(data: Any, dp: Group) -> Any:
@@ -117,4 +123,6 @@ def pad_to_longest(data: Any, dp: Group, dim: int, value: int, at_start: bool) -
 def signature_of(batch: Any) -> Hashable:
     """What decides the shapes of a batch's activations."""
     items = sorted(batch.items()) if hasattr(batch, "items") else [("", batch)]
-    return tuple((key, getattr(leaf, "shape", None)) for key, value in items for leaf in tree_leaves(value))
+    shapes = tuple((key, getattr(leaf, "shape", None)) for key, value in items for leaf in tree_leaves(value))
+    # Text that the loss function tokenizes, or an index into its own data, equals no other batch.
+    return shapes if any(shape for _, shape in shapes) else object()

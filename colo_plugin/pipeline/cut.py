@@ -39,23 +39,27 @@ class Cut:
 
 
 def balance(costs: Sequence[float], num_parts: int) -> tuple[int, ...]:
-    """Bounds of `num_parts` non-empty runs that make the dearest as cheap as can be."""
+    """Bounds of `num_parts` non-empty runs that make the dearest as cheap as can be, and the others nearly equal."""
+    sums = list(itertools.accumulate(costs, initial=0.0))
 
-    def pack(limit: float) -> list[int]:
-        bounds, total = [0], 0.0
-        for index, cost in enumerate(costs):
-            must_cut = len(costs) - index == num_parts - len(bounds)
-            if index and (total + cost > limit or must_cut):
-                bounds.append(index)
-                total = 0.0
-            total += cost
-        return bounds
+    def earliest_starts(limit: float) -> list[int]:
+        """Where the last 0, 1, 2, ... runs can start, if none may cost more than `limit`."""
+        starts = [len(costs)]
+        for _ in range(num_parts):
+            starts.append(bisect.bisect_left(sums, sums[starts[-1]] - limit))
+        return starts
 
-    low, high = 0.0, float(sum(costs)) + 1
+    low, limit = 0.0, sums[-1] + 1
     for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if len(pack(middle)) <= num_parts else (middle, high)
-    return (*pack(high), len(costs))
+        middle = (low + limit) / 2
+        low, limit = (middle, limit) if earliest_starts(middle)[-1] else (low, middle)
+    starts, bounds = earliest_starts(limit), [0]
+    for num_left in range(num_parts - 1, 0, -1):
+        spent = sums[bounds[-1]]
+        fair = spent + (sums[-1] - spent) / (num_left + 1)
+        stops = range(max(bounds[-1] + 1, starts[num_left]), len(costs) - num_left + 1)
+        bounds.append(min((abs(sums[stop] - fair), stop) for stop in stops if sums[stop] - limit <= spent)[1])
+    return (*bounds, len(costs))
 
 
 def layer_costs(anatomy: Anatomy) -> list[float]:
@@ -80,6 +84,8 @@ def pipeline_problems(anatomy: Anatomy, settings: Settings) -> list[str]:
         return [f"An encoder-decoder cannot be cut into pipeline stages. {_INSTEAD}"]
     if not num_layers or anatomy.sample is None:
         return [f"Pipeline stages need a transformers model that reads tokens through a list of layers. {_INSTEAD}"]
+    if getattr(anatomy.config, "layerdrop", 0):
+        return ["Pipeline stages cannot skip layers at random. Set layerdrop=0 in the model's config."]
     if num_parts > num_layers:
         most = num_layers // settings.parts_per_rank
         return [

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from colo_plugin.comm.group import Group, Pending
+from colo_plugin.config import Refusal
 from colo_plugin.ops.scope import Work
 from colo_plugin.pipeline import wire
 from colo_plugin.pipeline.p2p import P2P
@@ -35,9 +36,32 @@ class Executor:
         self.num_passes: int | None = None
         # Both ends know each batch's shapes, so a boundary's form is sent only for shapes not met before.
         self.forms: dict[Hashable, wire.Form] = {}
+        self.trainable: list[bool] = []
+        self.switches: list[bool] = []  # as the whole loss function leaves them
+
+    def forget(self, passes_too: bool) -> None:
+        """Every stage calls it when the same batches may now give other boundaries."""
+        self.forms.clear()
+        if passes_too:
+            self.num_passes = None
+
+    def note_passes(self, num_passes: int) -> None:
+        """A stage that stops after its own layers also skips whatever the loss function would have put back."""
+        if self.num_passes is None:
+            self.num_passes, self.switches = num_passes, self.stages.switches()
+        elif num_passes != self.num_passes:
+            raise Refusal("A pipeline needs the loss function to pass through the model equally often each time.")
+        elif num_passes > 1 and self.switches != self.stages.switches():
+            raise Refusal(
+                "The loss function switches the model's mode or adapters for its last pass, and an early pipeline "
+                "stage stops before they are switched back. Switch back in a `finally:`, or use a `with` block."
+            )
 
     def run(self, job: Job, signatures: Sequence[Hashable]) -> None:
         """`signatures` tell the microbatches' shapes apart, alike on every stage."""
+        if (trainable := self.stages.trainable()) != self.trainable:  # it decides which boundaries carry gradients
+            self.trainable = trainable
+            self.forget(passes_too=True)
         actions = build_schedule(self.schedule, self.group.size, len(signatures))[self.group.index]
         step = _Step(self, job, signatures)
         for action in actions:
@@ -84,7 +108,7 @@ class _Step:
         if forms[key] != form:
             raise RuntimeError(
                 "Two batches of the same shapes gave activations of different shapes between pipeline stages. "
-                "Use tp_degree or zero_stage for this model."
+                "Cut and pad batches in the collator, not in the loss function, or use tp_degree or zero_stage."
             )
         return None
 
@@ -131,7 +155,7 @@ class _Step:
         if part == self.stages.num_parts - 1:
             self.outputs[part, microbatch] = [loss]
             return
-        self.executor.num_passes = len(run.outgoing)
+        self.executor.note_passes(len(run.outgoing))
         message, tensors = Message(part, part + 1, microbatch), []
         self.outgoing_forms[message], self.outbox[message] = wire.describe(run.outgoing, tensors), tensors
         self.outputs[part, microbatch] = [tensor for tensor in tensors if tensor.requires_grad]

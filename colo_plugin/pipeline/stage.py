@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.config import Refusal
@@ -45,16 +46,25 @@ class Stages:
         self.scope, self.num_parts = scope, 1
         self.run: Run | None = None
         self.mismatches: list[torch.Tensor] = []
+        self.roots: dict[nn.Module, None] = {}
         scope.on_absent = self._check_absent
 
     def add(self, anatomy: Anatomy, cut: Cut, patches: Patches) -> None:
-        self.num_parts = cut.num_parts
+        self.num_parts, self.roots[anatomy.root] = cut.num_parts, None
+        patches.undoers.append(partial(self.roots.pop, anatomy.root))
         for index, layer in enumerate(anatomy.layers):
             # Outside gradient checkpointing, wherever that sits, so that recomputation runs the plain layer.
             patches.wrap(layer, "forward", partial(self._layer, anatomy, cut, index))
 
+    def trainable(self) -> list[bool]:
+        return [parameter.requires_grad for root in self.roots for parameter in root.parameters()]
+
+    def switches(self) -> list[bool]:
+        """What a loss function may turn off for one pass and on again after it."""
+        return [*self.trainable(), *(root.training for root in self.roots)]
+
     def note_input(self, fingerprint: torch.Tensor | None) -> None:
-        """Each pass carries a checksum of its tokens, since a stage that made up other tokens would train in silence."""
+        """Each pass carries a checksum of its tokens, or a stage that made up other ones would train in silence."""
         if self.run:
             self.run.is_past_layers, self.run.fingerprint = False, fingerprint
 
