@@ -1,5 +1,6 @@
 """Runs a function on several ranks. They are forked after the slow imports, so a job takes a second or two."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -27,6 +28,7 @@ def free_port():
 
 
 def _main(rank, count, port, folder, job, args, kwargs):
+    gc.freeze()  # or Trainer's collection would copy every inherited page
     if count > 1:
         place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_PORT=port)
         os.environ.update({key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1")

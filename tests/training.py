@@ -70,7 +70,7 @@ class Job:
 
     def make_trainer(self, folder, num_ranks=1, plugin=None):
         """`plugin` holds ColoPlugin's arguments; `None` gives the stock Trainer."""
-        dp = num_ranks // ((plugin or {}).get("tp_degree", 1) * (plugin or {}).get("pp_degree", 1))
+        dp = num_ranks // (((plugin or {}).get("tp_degree") or 1) * (plugin or {}).get("pp_degree", 1))
         # With a large epsilon, Adam's update still shows the gradient's scale.
         args = dict(
             output_dir=str(folder), use_cpu=True, max_steps=3, learning_rate=1e-2, adam_epsilon=1e-2,

@@ -50,6 +50,7 @@ class Group:
         self.name, self.ranks, self.handle, self.host = name, tuple(ranks), handle, host
         self.size, self.index = len(self.ranks), self.ranks.index(world_rank())
         self.seconds_waited = 0.0
+        self.empty_like: Callable[[torch.Tensor], torch.Tensor] = torch.empty_like  # a heavy user may pool them
         # Gloo's own reduce-scatter and all-gather are about four times slower than sends with a local add.
         self.prefers_exchanges = self.size > 1 and dist.get_backend(handle) == "gloo"
 
@@ -112,7 +113,7 @@ class Group:
             collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             return Pending(self, name, [collective(own, flat, group=self.handle, async_op=True)])
         sends = self._other_parts(flat)
-        receives = [(torch.empty_like(own), peer) for _, peer in sends]
+        receives = [(self.empty_like(own), peer) for _, peer in sends]
         return self.exchange(sends, receives, name, lambda: [own.add_(part) for part, _ in receives])
 
     def all_gather(self, flat: torch.Tensor) -> Pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from typing import Any
 
 import torch
 from torch import optim
@@ -30,7 +31,8 @@ def is_elementwise(optimizer: optim.Optimizer, device: torch.device) -> bool:
 def _update(optimizer: optim.Optimizer, start: torch.Tensor, grads: list[torch.Tensor]) -> torch.Tensor:
     parameter, accepted = torch.nn.Parameter(start.clone()), inspect.signature(type(optimizer)).parameters
     options = {key: copy.copy(value) for key, value in optimizer.defaults.items() if key in accepted}
-    twin = type(optimizer)([parameter], **options | ({"lr": 0.1} if options.get("lr") is not None else {}))
+    kind: Any = type(optimizer)
+    twin = kind([parameter], **options | ({"lr": 0.1} if options.get("lr") is not None else {}))
     if callable(train := getattr(twin, "train", None)):
         train()
     for grad in grads:

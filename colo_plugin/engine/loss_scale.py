@@ -16,8 +16,8 @@ class LossScale:
     @classmethod
     def from_torch(cls, state: dict[str, float]) -> LossScale:
         """From a `GradScaler.state_dict()`."""
-        factors = (state[key] for key in ("scale", "growth_factor", "backoff_factor"))
-        return cls(*factors, int(state["growth_interval"]), int(state["_growth_tracker"]))  # type: ignore[call-arg]
+        counts = int(state["growth_interval"]), int(state["_growth_tracker"])
+        return cls(state["scale"], state["growth_factor"], state["backoff_factor"], *counts)
 
     def update(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1

@@ -1,4 +1,4 @@
-"""Samples each rank's memory, transfers and time. See docs/memory.md for the report's format."""
+"""Samples each rank's memory, transfers and time. See docs/report.md for the report's format."""
 
 from __future__ import annotations
 

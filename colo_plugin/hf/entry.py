@@ -39,7 +39,7 @@ def _accept_plugins(kind: Any) -> None:
     def init_with_plugins(self: Any, /, *args: Any, plugins: Any = _FROM_LAUNCH, **kwargs: Any) -> None:
         if not hasattr(self, "_colo_plugin") and (plugin := _pick(plugins)):
             self._colo_plugin = plugin
-            self.__class__ = _with_mixin(type(self))
+            self.__class__ = _with_mixin(self.__class__)
             self._colo_before_init(args, kwargs)
         init(self, *args, **kwargs)
         if kind is kind._colo_base and hasattr(self, "_colo_plugin"):
@@ -66,6 +66,6 @@ def _with_mixin(kind: Any) -> type:
     if kind._colo_base.__name__ == "Trainer":
         from colo_plugin.hf.trainer import ColoTrainer as Mixin
     else:
-        from colo_plugin.hf.accelerator import ColoAccelerator as Mixin  # type: ignore[assignment]
+        from colo_plugin.hf.accelerator import ColoAccelerator as Mixin
     bases = (Mixin,) if kind is kind._colo_base else (kind, Mixin)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

@@ -7,12 +7,15 @@ import dataclasses
 import functools
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, read_settings, refuse, unknown_key_problem
 
@@ -31,7 +34,7 @@ def patch(launch: Any) -> None:
 
     @functools.wraps(run)
     def launch_command(args: argparse.Namespace) -> Any:
-        content = _read(args.config_file or launch.default_config_file)
+        content = read_launch_file(args.config_file or launch.default_config_file)
         if "colo" not in content:
             return run(args)
         try:
@@ -41,12 +44,27 @@ def patch(launch: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             args.config_file = os.path.join(folder, "accelerate.yaml")
             Path(args.config_file).write_text(yaml.safe_dump(content))
-            return run(args)
+            try:
+                return run(args)
+            except (ChildFailedError, subprocess.CalledProcessError) as error:
+                raise _brief_exit(error) from None
 
     launch.launch_command_parser, launch.launch_command = launch_command_parser, launch_command
 
 
-def _read(path: str) -> dict[str, Any]:
+def _brief_exit(error: ChildFailedError | subprocess.CalledProcessError) -> SystemExit:
+    """The launcher's own traceback would bury the rank's message."""
+    if isinstance(error, ChildFailedError):
+        rank, failure = error.get_first_failure()
+        status = failure.exitcode
+    else:
+        rank, status = 0, error.returncode
+    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}; its message is above"
+    print(f"[colo] Rank {rank} {how}.", file=sys.stderr)
+    return SystemExit(128 - status if status < 0 else status)
+
+
+def read_launch_file(path: str | Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(Path(path).read_bytes())
     except (OSError, yaml.YAMLError):

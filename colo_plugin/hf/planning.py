@@ -1,12 +1,136 @@
+"""Tells the planner about a real job, and applies its choice."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from colo_plugin.comm.group import Group, world_size
+from colo_plugin.config import Settings, format_bytes, refuse
+from colo_plugin.hf.anatomy import describe, pretrained_within
+from colo_plugin.hf.job import Job, ranks_per_machine
+from colo_plugin.memory.cuda import USABLE_SHARE
+from colo_plugin.planner.estimate import Estimate
+from colo_plugin.planner.inputs import CPU_RATES, Hardware, Workload, gpu_rates
+from colo_plugin.planner.search import estimate_layouts, name_of
+
+logger = logging.getLogger("colo_plugin")
+ASSUMED_LENGTH = 1024
+SAMPLED_ROWS = 256
+_ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def plan_for_loop(job, settings, model):
-    return settings
+def recomputes(model: nn.Module | None, args: Any = None) -> bool:
+    is_asked_for = any(getattr(args, name, False) for name in ("activation_checkpointing", "gradient_checkpointing"))
+    modules = model.modules() if model is not None else ()
+    return is_asked_for or any(vars(module).get("gradient_checkpointing") for module in modules)
 
 
-def plan_for_trainer(trainer, settings):
-    return settings
+def _hardware(job: Job, settings: Settings) -> Hardware:
+    """The smallest rank's memory. Totals, not what is free now, so that a restart picks the same layout."""
+    host, per_machine = psutil.virtual_memory().total, ranks_per_machine()
+    if job.device.type == "cuda":
+        total = torch.cuda.get_device_properties(job.device).total_memory
+        device, rates = int(min(settings.device_memory or total, total) * USABLE_SHARE), gpu_rates(total)
+    else:
+        device, rates = settings.device_memory or host // per_machine, CPU_RATES
+    sizes = Group.of().collect((device, host), "the ranks' memory")
+    device, host = map(min, zip(*sizes, strict=True))
+    return Hardware(
+        world_size(), per_machine, device, host, rates, job.device.type == "cuda" or bool(settings.device_memory)
+    )
 
 
-def recomputes(model, args=None):
-    return any(getattr(args, n, False) for n in ("activation_checkpointing", "gradient_checkpointing"))
+def _sample_rows(dataset: Any, max_length: int | None) -> tuple[int, float]:
+    """The longest of some rows, and their share of labelled tokens. A stream is not read, since that may consume it."""
+    try:
+        with torch.random.fork_rng([]):
+            rows = [dataset[index] for index in range(0, len(dataset), max(len(dataset) // SAMPLED_ROWS, 1))]
+        lengths = [len(row["input_ids"]) for row in rows]
+        labels = [torch.as_tensor(row.get("labels", row["input_ids"])) for row in rows]
+        return max(lengths), min(sum(int((row != -100).sum()) for row in labels) / sum(lengths), 1.0)
+    except (TypeError, KeyError, ValueError, AttributeError, IndexError, NotImplementedError, RuntimeError):
+        return max_length or ASSUMED_LENGTH, 1.0
+
+
+def _choose(
+    job: Job, model: nn.Module, given: Settings, work: Workload, allows: Callable[[Settings], bool]
+) -> Settings:
+    hardware, world = _hardware(job, given), Group.of()
+    estimates: list[Estimate] = []
+    with world.failing_together("planning the layout"):
+        if world.index == 0:
+            estimates = estimate_layouts(describe(model, given), given, work, hardware)
+            estimates = [
+                estimate for estimate in estimates if not given.leaves_layout_open or allows(estimate.settings)
+            ]
+    fitting = [estimate for estimate in estimates if estimate.fits(hardware)]
+    smallest = min(estimates, key=lambda estimate: estimate.least_device_bytes, default=None)
+    job.estimate = best = world.share(fitting[0] if fitting else smallest, "the planner's choice")
+    if best is None:
+        refuse([f"No layout suits this model and {name_of(given)}. Set tp_degree, pp_degree and zero_stage yourself."])
+    assert best is not None
+    if given.leaves_layout_open and world.index == 0:
+        why = f"the fastest of {len(fitting)} layouts that fit" if fitting else "the smallest, though none seems to fit"
+        logger.warning(
+            f"[colo] The planner chose {name_of(best.settings)}: {why}. For {work.length}-token rows it estimates "
+            f"{format_bytes(best.device_bytes)} of each device's {format_bytes(hardware.device_bytes)}."
+        )
+    return best.settings
+
+
+def plan_for_trainer(trainer: Any, given: Settings) -> Settings:
+    args, model = trainer.args, trainer.model
+    length, labelled = _sample_rows(trainer.train_dataset, getattr(args, "max_length", None))
+    num_replicas = world_size() // (given.tp * given.pp)
+    rows = args.per_device_train_batch_size * (2 if hasattr(trainer, "ref_model") else 1)  # chosen and rejected
+    work = Workload(
+        rows,
+        length,
+        args.gradient_accumulation_steps * num_replicas,
+        recomputes(model, args),
+        args.bf16 or args.fp16,
+        labelled,
+    )
+    custom = trainer.optimizer or (trainer.optimizer_cls_and_kwargs or [None])[0]
+    kind = custom if isinstance(custom, type) else type(custom)
+    is_elementwise = (
+        kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
+        if custom
+        else args.optim in _ELEMENTWISE_OPTIMIZERS
+    )
+    # A layout that would be refused is no choice, so pipelines and split sequences go to models known to allow them.
+    is_plain_decoder = bool(getattr(getattr(pretrained_within(model), "config", None), "base_model_pp_plan", None))
+    keeps_batches = (
+        not args.accelerator_config.split_batches and getattr(args, "train_sampling_strategy", "") != "batch_rebalance"
+    )
+
+    def allows(settings: Settings) -> bool:
+        splits_model = settings.tp * settings.pp > 1
+        is_bold = (settings.pp > 1 and not given.pp_cuts) or settings.sequence_parallel != given.sequence_parallel
+        return (
+            (is_elementwise or not (splits_model or settings.stage))
+            and (is_plain_decoder or not is_bold)
+            and (keeps_batches or not splits_model)
+        )
+
+    chosen = _choose(trainer.colo, model, given, work, allows)
+    # Fewer replicas take more microbatches each, so the global batch stays the stock Trainer's.
+    args.gradient_accumulation_steps *= chosen.tp * chosen.pp // (given.tp * given.pp)
+    return chosen
+
+
+def plan_for_loop(job: Job, given: Settings, model: nn.Module | None) -> Settings:
+    """A hand-written loop fixes its own accumulation, so only layouts with a batch for each rank keep its meaning."""
+    if model is None or not given.leaves_layout_open:
+        settings = replace(given, zero_stage=0) if given.leaves_layout_open else given
+        refuse(settings.layout_problems(world_size()))
+        return settings
+    work = Workload(1, ASSUMED_LENGTH, world_size(), recomputes(model))
+    return _choose(job, model, given, work, lambda settings: settings.tp * settings.pp == 1)

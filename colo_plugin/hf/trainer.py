@@ -48,9 +48,8 @@ class ColoTrainer(Checkpointing, Trainer):
     _colo_is_mixin = True
     _colo_plugin: Any
 
-    @property
-    def colo(self) -> Job:
-        return self.accelerator.colo
+    optimizer: Any
+    lr_scheduler: Any
 
     def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
         if connect_cpu_ranks():
@@ -66,6 +65,7 @@ class ColoTrainer(Checkpointing, Trainer):
         if rivals := rival_problems(lambda key: getattr(self.args, key, None)):
             refuse(plugin._problems + plugin._settings.layout_problems(launched_processes()) + rivals)
         super().create_accelerator_and_postprocess()
+        self.colo: Job = self.accelerator.colo
         self.colo.timeout = timedelta(seconds=self.args.ddp_timeout)
         self.colo.choose_layout = lambda settings: planning.plan_for_trainer(self, settings)
         self.colo.recomputes = lambda: planning.recomputes(self.model, self.args)
@@ -159,7 +159,8 @@ class ColoTrainer(Checkpointing, Trainer):
         """A callback may decide on one rank only. Returns whether any rank was told to stop by a signal."""
         flags = [self._colo_signal.is_set, *(getattr(self.control, name) for name in _SHARED_DECISIONS)]
         is_signalled, *decisions = map(bool, self.colo.topology.world.largest(flags, "what follows this step"))
-        vars(self.control).update(zip(_SHARED_DECISIONS, decisions, strict=True))
+        for name, decision in zip(_SHARED_DECISIONS, decisions, strict=True):
+            setattr(self.control, name, decision)
         return is_signalled
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -177,10 +178,12 @@ class ColoTrainer(Checkpointing, Trainer):
         self._colo_agree_on_control()
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if self._colo_logs_together and "loss" in logs:
+        is_step_log = self._colo_logs_together and "loss" in logs
+        # Every rank writes these logs; a script's own calls may come from one rank only.
+        if is_step_log or any(key.endswith("_runtime") for key in logs):
             self._colo_logs_together, pp = False, self.colo.topology.pp
             # Only the last stage ran the whole loss function, so only it has a subclass's metrics.
             last = dict(pp.share(logs, "the last stage's logs", pp.size - 1))
             logs.clear()
-            logs.update(last | self._colo_memory.headline())
+            logs.update(last | (self._colo_memory.headline() if is_step_log else {}))
         super().log(logs, *args, **kwargs)

@@ -11,6 +11,7 @@ from torch import nn
 from colo_plugin.comm.group import world_rank
 from colo_plugin.ops.anatomy import Anatomy
 from colo_plugin.ops.embedding import read_table
+from colo_plugin.ops.heap import trim_heap
 from colo_plugin.ops.linear import LocalLinear
 from colo_plugin.ops.logits import Head
 from colo_plugin.ops.patches import Patches
@@ -72,8 +73,10 @@ def publish(weight: Weight) -> None:
     if weight.is_trainable and not isinstance(public, Deferred):
         public.register_post_accumulate_grad_hook(partial(_collect_gradient, weight))
     weight.public = public
+    if weight.shape.numel() >= 2**18:
+        trim_heap()
     for module, attribute in weight.owners:
-        module._parameters[attribute] = public  # type: ignore[assignment]
+        module._parameters[attribute] = public
 
 
 def _collect_gradient(weight: Weight, parameter: torch.Tensor) -> None:

@@ -43,7 +43,7 @@ class Enter(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         total = grad.clone(memory_format=torch.contiguous_format)
         pending = ctx.scope.tp.all_reduce(total)
         ctx.scope.run_overlapped()
@@ -66,7 +66,7 @@ class Sum(torch.autograd.Function):
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad, None
 
 
@@ -79,7 +79,7 @@ class Gather(torch.autograd.Function):
         return move(x, layout, layout.replicated(), scope)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return take_owned(grad, ctx.layout), None, None
 
 
@@ -92,5 +92,5 @@ class Scatter(torch.autograd.Function):
         return take(x, layout)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return move(grad, ctx.layout, ctx.layout.replicated(), ctx.scope), None, None

@@ -10,6 +10,7 @@ import torch
 from colo_plugin.ops.collectives import Enter
 from colo_plugin.ops.embedding import local_ids
 from colo_plugin.ops.linear import LocalLinear, add_product
+from colo_plugin.ops.weight import Weight
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 BLOCK_ELEMENTS = 2**22
@@ -34,6 +35,14 @@ def fused_cross_entropy(
 def _blocks(num_rows: int, vocabulary: int) -> list[slice]:
     width = max(BLOCK_ELEMENTS // max(num_rows, 1), SMALLEST_BLOCK)
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+
+
+def _reserve(weight: Weight, hidden: torch.Tensor, keeps: bool) -> None:
+    """The memory follows the number of labels, so no earlier batch foretells it."""
+    assert weight.home is not None
+    vocabulary = weight.local_shape[0]
+    width = _blocks(len(hidden), vocabulary)[0].stop
+    weight.home.reserve(4 * (len(hidden) * (4 * width + keeps * vocabulary) + 2 * hidden.numel()))
 
 
 def _raw_logits(hidden: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, block: slice) -> torch.Tensor:
@@ -66,6 +75,7 @@ class _CrossEntropy(torch.autograd.Function):
         weight, tp = head.weight, head.weight.scope.tp
         matrix, (columns, is_here) = weight.local(), local_ids(target, weight)
         keeps = any(ctx.needs_input_grad) and len(hidden) * len(matrix) <= KEPT_ELEMENTS
+        _reserve(weight, hidden, keeps)
         totals = hidden.new_zeros(tp.size if weight.split else 1, 2, len(hidden), dtype=torch.float32)
         log_sum, picked = totals[tp.index if weight.split else 0]
         log_sum.fill_(-torch.inf)
@@ -85,10 +95,11 @@ class _CrossEntropy(torch.autograd.Function):
         return log_sum - totals[:, 1].sum(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (weight,), (hidden, bias, columns, is_here, log_sum) = ctx.weights, ctx.saved_tensors
         learns = weight.scope.wants_weight_gradients() and ctx.needs_input_grad[1]
         matrix, grad_hidden = weight.local(), torch.zeros_like(hidden, dtype=torch.float32)
+        _reserve(weight, hidden, keeps=False)
         grad_bias = None if bias is None else torch.zeros_like(bias)
 
         def run_blocks(buffer: torch.Tensor | None = None, is_garbage: bool = False) -> None:

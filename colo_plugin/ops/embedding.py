@@ -61,7 +61,7 @@ class _LookUp(torch.autograd.Function):
         return functional.embedding(rows, weight.local()).masked_fill(~is_here.unsqueeze(-1), 0)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
         (weight,), rows, learns = ctx.weights, ctx.rows, ctx.learns
 
         @torch.no_grad()

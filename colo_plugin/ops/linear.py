@@ -79,7 +79,7 @@ class _Linear(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer: LocalLinear = ctx.layer
         weight: Weight = layer.weight
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]

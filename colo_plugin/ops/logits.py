@@ -170,7 +170,7 @@ class _Attach(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
         hidden = ctx.promise.hidden.detach().requires_grad_()
         with torch.enable_grad():
             logits = ctx.promise.head.logits(hidden)

@@ -38,7 +38,7 @@ class Scope:
         """Called in backward: false when `torch.autograd.grad` asks for other gradients only."""
         if torch.is_grad_enabled():
             raise RuntimeError("ColoPlugin cannot take second derivatives. Remove create_graph=True, or the plugin.")
-        return torch._C._will_engine_execute_node(self.anchor.grad_fn)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(self.anchor.grad_fn)  # type: ignore[arg-type]
 
     def run_soon(self, work: Work, can_overlap: bool = False) -> None:
         if self.postponed is not None:

@@ -24,6 +24,9 @@ class Home(Protocol):
     def gradient(self, weight: Weight) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
         """The buffer to add to, and whether it still holds garbage and must be overwritten."""
 
+    def reserve(self, nbytes: int) -> None:
+        """The running layer is about to take this much, which its batch's shape does not tell."""
+
 
 class Weight:
     def __init__(self, name: str, parameter: nn.Parameter, split: Shard | None, scope: Scope) -> None:
@@ -92,7 +95,7 @@ class ReadWeight(torch.autograd.Function):
         return values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
         (weight,) = ctx.weights
         if weight.scope.wants_weight_gradients():
             weight.add_gradient(take_owned(grad, weight.layout) if ctx.is_gathered else grad)

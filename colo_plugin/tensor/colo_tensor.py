@@ -90,7 +90,7 @@ class ColoTensor(torch.Tensor):
             if split and not _works_on_shards(name, split, tensors):
                 raise RuntimeError(
                     f"{name} on a shard of a {split.shape} tensor would not give the whole tensor's result. Call "
-                    "to_local() to work on the shard, or redistribute(distspec.replicate()) on every rank for the whole."
+                    "to_local() to work on the shard, or redistribute(distspec.replicate()) on every rank."
                 )
 
             def place(result: torch.Tensor) -> torch.Tensor:
@@ -103,7 +103,7 @@ class ColoTensor(torch.Tensor):
             return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, place, result)
 
 
-class ColoParameter(ColoTensor, torch.nn.Parameter):  # type: ignore[misc]
+class ColoParameter(ColoTensor, torch.nn.Parameter):
     """A tensor-parallel parameter."""
 
     @classmethod
@@ -139,6 +139,8 @@ def _works_on_shards(name: str, layout: Layout, tensors: list[torch.Tensor]) -> 
     def lines_up(tensor: torch.Tensor) -> bool:
         if isinstance(tensor, ColoTensor) and not tensor.placed.is_whole:
             return tensor.placed == layout
+        if tensor.requires_grad and torch.is_grad_enabled():  # its gradient would be this shard's share only
+            return False
         sizes = enumerate(tensor.shape, start=ndim - tensor.dim())
         return all(
             dim >= 0 and (size == 1 or (dim not in cut_dims and size == layout.shape[dim])) for dim, size in sizes

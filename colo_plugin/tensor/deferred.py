@@ -23,7 +23,7 @@ _COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
 class Deferred(torch.Tensor):
     produce: Callable[[], torch.Tensor]
     is_private_copy = False
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(
         cls,
@@ -33,6 +33,7 @@ class Deferred(torch.Tensor):
         produce: Callable[[], torch.Tensor],
         strides: Sequence[int] | None = None,
     ) -> Self:
+        device = torch.device(device)
         tensor = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), strides=strides, dtype=dtype, device=device)
         tensor.produce = produce
         return tensor

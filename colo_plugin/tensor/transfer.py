@@ -81,7 +81,7 @@ class Reshard(torch.autograd.Function):
         return transfer(local, source, target, group)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return transfer(grad, *ctx.route), None, None, None
 
 

@@ -33,7 +33,7 @@ class Projection:
     is_row: bool = False  # split along its inputs, not its outputs
 
     def features(self, of_input: bool) -> int:
-        return self.base.weight.shape[of_input != is_transposed(self.base)]  # type: ignore[index]
+        return self.base.weight.shape[of_input != is_transposed(self.base)]  # type: ignore[index,return-value]
 
     @property
     def leaf_name(self) -> str:
@@ -63,7 +63,12 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def plan_tensor_parallel(anatomy: Anatomy, tp: int) -> TensorPlan:
-    return _Planner(anatomy, tp).plan if tp > 1 else TensorPlan()
+    return find_splits(anatomy, tp) if tp > 1 else TensorPlan()
+
+
+def find_splits(anatomy: Anatomy, tp: int) -> TensorPlan:
+    """On one rank too, where the plan only describes the model's blocks."""
+    return _Planner(anatomy, tp).plan
 
 
 class _Planner:

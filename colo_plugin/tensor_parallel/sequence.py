@@ -41,9 +41,10 @@ class _Exchange(torch.autograd.Function):
         return move(x, *(gather if gathers else scatter), scope)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.scope.run_overlapped()
-        return move(grad, *ctx.route, ctx.scope), None, None, None
+        source, target = ctx.route
+        return move(grad, source, target, ctx.scope), None, None, None
 
 
 class SequenceParallel:

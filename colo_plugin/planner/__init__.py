@@ -1,0 +1,1 @@
+"""Estimates memory and speed from shapes alone, and picks a layout. Internal."""

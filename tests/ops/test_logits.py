@@ -1,0 +1,79 @@
+"""Whatever a script does with the promised logits, it gets what real ones would give."""
+
+import copy
+
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.nn.functional import cross_entropy
+
+from colo_plugin import ColoPlugin
+from colo_plugin.ops import cross_entropy as fused
+from colo_plugin.ops.logits import Head
+from tests.ranks import on_ranks
+from tests.training import DECODER, VOCABULARY, Job, pad, token_rows
+
+JOB = Job(config=DECODER | dict(num_hidden_layers=1, tie_word_embeddings=True))
+BATCH = pad(token_rows(3))
+LABELS = BATCH.pop("labels")
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def edit_then_use_a_view(logits):
+    flat = logits.view(-1, VOCABULARY)
+    logits /= 2
+    return cross_entropy(flat, LABELS.flatten())
+
+
+FUSED = [
+    lambda x: cross_entropy(x.float().view(-1, VOCABULARY), LABELS.flatten()),
+    lambda x: cross_entropy((torch.tanh(x / 3) * 3).view(-1, VOCABULARY), LABELS.flatten(), reduction="sum"),
+    lambda x: cross_entropy(x[..., :-1, :].reshape(-1, VOCABULARY), LABELS[:, 1:].flatten(), reduction="none")[
+        ::2
+    ].sum(),
+]
+READ = [
+    lambda x: cross_entropy(x.view(-1, VOCABULARY), LABELS.flatten(), label_smoothing=0.1),
+    lambda x: x[..., :5].log_softmax(-1).mean(),
+    lambda x: Opaque.apply(x * 0.5).square().mean(),
+    edit_then_use_a_view,
+]
+
+
+def compare(kept_elements):
+    fused.BLOCK_ELEMENTS, fused.SMALLEST_BLOCK, fused.KEPT_ELEMENTS = 1, 16, kept_elements
+    stock, reads, read = JOB.model(), [], Head.logits
+    Head.logits = lambda *args: reads.append(1) or read(*args)
+    accelerator = Accelerator(cpu=True, plugins=[ColoPlugin(zero_stage=0)])
+    model = accelerator.prepare(copy.deepcopy(stock))
+    for loss_of in FUSED + READ:
+        got, want = loss_of(model(**BATCH).logits), loss_of(stock(**BATCH).logits)
+        accelerator.backward(got)
+        want.backward()
+        assert bool(reads) == (loss_of in READ)
+        torch.testing.assert_close(got, want)
+        grads = [[parameter.grad for parameter in each.parameters()] for each in (model, stock)]
+        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+        model.zero_grad()
+        stock.zero_grad()
+        reads.clear()
+
+    embeddings = model.get_input_embeddings()(BATCH["input_ids"])
+    torch.autograd.grad(FUSED[0](model(inputs_embeds=embeddings).logits), embeddings)
+    assert accelerator.clip_grad_norm_(model.parameters(), 1.0) == 0, (
+        "asking for an input's gradient trained the weights"
+    )
+
+
+@pytest.mark.parametrize("kept_elements", [0, 2**20], ids=["recomputed", "kept"])
+def test_losses_and_gradients_match_and_logits_are_built_only_when_read(kept_elements):
+    on_ranks(1, compare, kept_elements)

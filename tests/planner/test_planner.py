@@ -1,0 +1,66 @@
+import json
+
+import pytest
+import torch
+import yaml
+from transformers import LlamaConfig
+
+from colo_plugin.cli.main import main
+from colo_plugin.config import read_settings
+from tests.ranks import on_ranks
+from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
+
+EIGHT_BILLION = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    LlamaConfig(**EIGHT_BILLION).save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return lambda words: main(["plan", str(tmp_path), *words.split()])
+
+
+def test_plan_writes_a_valid_file_and_never_overwrites_one_unasked(plan, tmp_path, capsys):
+    assert plan("--gpus 8 --device-memory 80GiB --seq-len 4096") == 0
+    assert "8.03B parameters. Every figure is an estimate" in capsys.readouterr().out
+    text = (tmp_path / "colo.yaml").read_text()
+    settings, problems = read_settings(yaml.safe_load(text)["colo"])
+    assert not problems + settings.layout_problems(8)
+    assert settings.stage or settings.tp * settings.pp > 1, "135 GiB of state cannot be replicated"
+    assert plan("--gpus 1 --lora") == 0
+    assert (tmp_path / "colo.yaml").read_text() == text
+
+
+def test_plan_says_what_would_fit_when_nothing_does(plan, tmp_path, capsys):
+    assert plan("--gpus 1 --device-memory 24GiB --host-memory 32GiB") == 1
+    output = capsys.readouterr().out
+    assert all(remedy in output for remedy in ("--lora", "host memory a machine and", "--gpus 8"))
+    assert not (tmp_path / "colo.yaml").exists()
+
+
+@pytest.mark.parametrize("words", ["--device-memory lots", "--gpus 12", "--batch-size 2 --global-batch 3"])
+def test_plan_rejects_bad_input(plan, words, capsys):
+    assert plan(words) == 2
+    assert "colo plan:" in capsys.readouterr().err
+
+
+def test_with_no_layout_given_the_job_fits_keeps_the_stock_global_batch_and_matches_its_estimate(tmp_path):
+    config = DECODER | dict(hidden_size=128, intermediate_size=384, head_dim=32)
+    job = Job(config=config, rows=token_rows(24, lengths=(12, 13)))
+    capacity = 9_000_000  # 12.8 MB of state: replicas do not fit
+
+    def run():
+        trainer = job.make_trainer(tmp_path, 2, dict(tp_degree=None, device_memory=capacity))
+        trainer.train()
+        trainer.save_model()
+        return trainer.colo.settings, trainer.get_total_train_batch_size(trainer.args)
+
+    first, second = on_ranks(2, run)
+    assert first == second
+    assert first[1] == 8
+
+    assert_same_updates(starting_weights(job), saved_weights(tmp_path), train(job)[1])
+    report = json.loads((tmp_path / "colo_memory.json").read_text())
+    measured = max(rank["peak_device_bytes"] for rank in report["ranks"])
+    assert measured <= capacity
+    torch.testing.assert_close(float(report["predicted"]["peak_device_bytes"]), float(measured), rtol=0.1, atol=0)

@@ -1,0 +1,138 @@
+import pytest
+import torch
+from torch.nn import functional
+from transformers import Trainer
+
+from colo_plugin.tensor import ColoTensor
+from tests.ranks import on_ranks
+from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, pad, token_rows, train
+
+SHALLOW = DECODER | dict(num_hidden_layers=2)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def test_token_counts_and_the_loss_do_not_grow_with_tp_or_suffer_from_unlabelled_microbatches():
+    rows = token_rows(24)
+    for row in rows[:4] + rows[9:12]:
+        row["labels"] = [-100] * len(row["labels"])
+
+    def after(trainer):
+        predictions = trainer.predict(Stream(token_rows(5, seed=1, lengths=(7, 8)))).predictions
+        return trainer.state.num_input_tokens_seen, torch.tensor(predictions)
+
+    args = dict(include_num_input_tokens_seen="all", lr_scheduler_type="cosine", warmup_steps=1)
+    assert_trains_like_stock(Job(config=SHALLOW, rows=Stream(rows), args=args, after=after), 4, tp_degree=2)
+
+
+class Penalizing(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels, outputs = inputs.pop("labels"), model(**inputs)
+        logits = outputs.logits
+        logits[..., 1] -= 3
+        loss = functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]) + 0.01 * logits.square().mean()
+        return loss + 0.1 * model.model.layers[0].self_attn.q_norm.weight.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("job", "slack"),
+    [
+        (Job("qwen3", SHALLOW, trainer=Penalizing), 1),
+        (Job(config=SHALLOW, args=dict(label_smoothing_factor=0.1, gradient_checkpointing=True)), 1),
+        (Job(config=SHALLOW, args=dict(bf16=True)), 100),
+        (Job(config=SHALLOW, args=dict(optim="adagrad")), 5),
+    ],
+    ids=["reads-logits-and-weights", "label-smoothing-recomputed", "bf16", "other-elementwise-optimizer"],
+)
+def test_trainer_options_behave_as_on_one_process(job, slack):
+    assert_trains_like_stock(job, 2, slack, tp_degree=2)
+
+
+def test_an_optimizer_that_is_not_elementwise_is_refused():
+    job = Job(config=SHALLOW, args=dict(optim="adafactor"))
+    assert_fails_everywhere(job, 2, "Adafactor is not elementwise", "AdamW", tp_degree=2)
+
+
+def test_replicas_stay_bitwise_equal_with_dropout_a_random_collator_and_a_seed_for_each_rank(tmp_path):
+    def mask_at_random(rows):
+        batch = pad(rows)
+        return batch | {"input_ids": batch["input_ids"].masked_fill(torch.rand(batch["input_ids"].shape) < 0.3, 3)}
+
+    def run():
+        config = dict(n_embd=32, n_layer=2, n_head=4, attn_pdrop=0.5)
+        trainer = Job("gpt2", config, options={"data_collator": mask_at_random}).make_trainer(
+            tmp_path, 2, dict(tp_degree=2)
+        )
+        torch.manual_seed(trainer.args.process_index)
+        torch.nn.init.normal_(trainer.model.transformer.wpe.weight)
+        block, seen = trainer.model.transformer.h[1], {}
+        block.register_forward_hook(lambda _, __, output: seen.update(replicated=output.detach().clone()))
+        block.attn.c_proj.register_forward_pre_hook(lambda *_: seen.update(draw=torch.get_rng_state()))
+        trainer.train()
+        return seen, {name: p.detach() for name, p in trainer.model.named_parameters() if not isinstance(p, ColoTensor)}
+
+    (first, first_weights), (second, second_weights) = on_ranks(2, run)
+    assert len(first_weights) > 10
+    torch.testing.assert_close(first_weights, second_weights, rtol=0, atol=0)
+    assert torch.equal(first["replicated"], second["replicated"])
+    assert not torch.equal(first["draw"], second["draw"])
+
+
+def test_recomputation_replays_dropout():
+    config = SHALLOW | dict(attention_dropout=0.3)
+    _, kept = train(Job(config=config), 2, dict(tp_degree=2))
+    _, recomputed = train(Job(config=config, args=dict(gradient_checkpointing=True)), 2, dict(tp_degree=2))
+    torch.testing.assert_close(recomputed, kept)
+
+
+def test_a_sharded_weight_never_passes_for_the_whole(tmp_path):
+    def run():
+        trainer = Job(config=SHALLOW).make_trainer(tmp_path, 2, dict(tp_degree=2))
+        trainer.train()
+        model = trainer.model
+        for read in (model.lm_head.weight.sum, model.state_dict()["lm_head.weight"].sum, model.half):
+            with pytest.raises(RuntimeError, match="shard"):
+                read()
+        with pytest.raises(RuntimeError, match="different tokens"):
+            model(torch.full((1, 4), 3 + trainer.args.process_index))
+        with pytest.raises(RuntimeError, match="outside the vocabulary"):
+            model(torch.full((1, 4), 67))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize(
+    ("job", "num_ranks", "plugin"),
+    [
+        (Job("mixtral", SHALLOW | dict(num_local_experts=4, output_router_logits=True)), 2, {}),
+        (Job("qwen3", SHALLOW, args=dict(gradient_checkpointing=True)), 4, dict(pp_degree=2)),
+    ],
+    ids=["experts", "recomputed-in-a-pipeline"],
+)
+def test_sequence_parallelism_is_exact_for_any_length(job, num_ranks, plugin):
+    assert_trains_like_stock(job, num_ranks, tp_degree=2, sequence_parallel=True, **plugin)
+
+
+def test_sequence_parallelism_halves_the_activations(tmp_path):
+    def activation_bytes(num_ranks, plugin):
+        job = Job(
+            config=DECODER | dict(max_position_embeddings=1024, hidden_size=64, intermediate_size=176, head_dim=16)
+        )
+        trainer = job.make_trainer(tmp_path, num_ranks, plugin | dict(device_memory="1GiB"))
+        model, ids = trainer.accelerator.prepare(trainer.model), torch.arange(1024).view(1, -1) % 67
+        device = trainer.colo.engine.device
+        before = device.used()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        assert loss.requires_grad
+        return device.used() - before
+
+    (whole,) = on_ranks(1, activation_bytes, 1, {})
+    ratio = max(on_ranks(2, activation_bytes, 2, dict(tp_degree=2, sequence_parallel=True))) / whole
+    print(f"activations: {ratio:.3f}")
+    assert ratio <= 0.55
