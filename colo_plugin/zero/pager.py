@@ -41,10 +41,14 @@ class Pager:
         self.by_recency[chunk] = None
         chunk.grad.release = lambda: self._flush_now(chunk)
 
+    def _note_model_data(self) -> None:
+        if self.auto:  # reading the memory in use is slow, and nothing else needs the forecast
+            self.collector.note_model_data()
+
     def flush(self, chunks: list[Chunk]) -> None:
-        self.collector.note_model_data()
+        self._note_model_data()
         self.lockstep.request(flush=chunks)
-        self.collector.note_model_data()
+        self._note_model_data()
 
     def _flush_now(self, chunk: Chunk) -> None:
         if chunk.grad.payload is not None:
@@ -62,9 +66,10 @@ class Pager:
             self.current = self.record.advance(unit)
             for chunk in unit.chunks:
                 self.by_recency[chunk] = self.by_recency.pop(chunk)
-            is_backward = torch._C._current_graph_task_id() != -1
-            self.collector.sample((self.activity, unit, is_backward))
-            self.collector.growth = MARGIN * self.record.growth(unit, is_backward)
+            if self.auto:
+                is_backward = torch._C._current_graph_task_id() != -1
+                self.collector.sample((self.activity, unit, is_backward))
+                self.collector.growth = MARGIN * self.record.growth(unit, is_backward)
             self.on_period()
         if not needs_weights:
             self.current.writes = True
@@ -103,7 +108,7 @@ class Pager:
             if chunk.stage != 3:
                 chunk.start_fetch()
         self._pin_current()
-        self.collector.note_model_data()
+        self._note_model_data()
 
     def _can_hold(self, demand: int) -> bool:
         """Whether a prefetch leaves room for the gradient that the current layer is about to write."""
@@ -120,7 +125,7 @@ class Pager:
             self.make_room(demand)
         chunk.open_gradient()
         self._pin_current()
-        self.collector.note_model_data()
+        self._note_model_data()
 
     def reserve(self, nbytes: int) -> None:
         if self.auto:
@@ -139,7 +144,7 @@ class Pager:
         """`can_flush` is false inside a request, which cannot start another one."""
         record = self.record
         is_warmup = not record.known
-        self.collector.note_model_data()
+        self._note_model_data()
         if self.auto:
             if self.auto.excess(demand, is_warmup) <= 0:
                 return
@@ -152,7 +157,7 @@ class Pager:
             if self.policy:
                 self.policy.evict_tensors(self._held(can_flush=False))
             self._drop_gathered()
-        self.collector.note_model_data()
+        self._note_model_data()
 
     def _drop_gathered(self) -> None:
         """A gathered chunk goes as soon as its layer is done.
@@ -175,7 +180,7 @@ class Pager:
 
     def rest(self) -> None:
         """No layer is running."""
-        self.collector.note_model_data()
+        self._note_model_data()
         self._release()
         if not self.auto:
             self.make_room(0)
