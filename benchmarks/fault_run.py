@@ -7,17 +7,20 @@ no launcher ends the survivors: they must notice by themselves.
 """
 
 import argparse
+import io
 import os
 import random
 import signal
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
@@ -108,7 +111,9 @@ def last_step(folder):
 def launch(job, folder, layout, kill=None):
     def rank():
         sys.stdout = sys.stderr = (folder / "output.txt").open("a")
-        trainer = job.make_trainer(folder, *layout)
+        dp = layout[0] // (layout[1].get("tp_degree", 1) * layout[1].get("pp_degree", 1))
+        batches = dict(per_device_train_batch_size=GLOBAL_BATCH // 2, gradient_accumulation_steps=2 // dp)
+        trainer = replace(job, args=job.args | batches).make_trainer(folder, *layout)
         trainer.kill = kill if kill and kill.rank == trainer.args.process_index else None
         trainer.train(resume_from_checkpoint=last_step(folder) > 0)
         trainer.save_model(folder / "final")
@@ -150,7 +155,8 @@ def main():
     parser.add_argument("--runs", default="0:10", help="a range of runs; run N takes the seeds from 10 N to 10 N + 9")
     runs = range(*map(int, parser.parse_args().runs.split(":")))
     job = make_job(10)
-    start, (_, want) = starting_weights(job), train(job)
+    with redirect_stdout(io.StringIO()):
+        start, (_, want) = starting_weights(job), train(job)
     for run in runs:
         with tempfile.TemporaryDirectory() as folder:
             got, slowest = survive(job, Path(folder), range(10 * run, 10 * run + 10))

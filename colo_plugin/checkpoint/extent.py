@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ class Extent(NamedTuple):
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Extent:
-        return cls(tuple(tuple(map(tuple, spans)) for spans in entry["block"]), entry["start"], entry["stop"])
+        block = tuple(tuple((index(start), index(stop)) for start, stop in spans) for spans in entry["block"])
+        return cls(block, index(entry["start"]), index(entry["stop"]))
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         return cut_block(whole, self.block).reshape(-1)[self.start : self.stop]

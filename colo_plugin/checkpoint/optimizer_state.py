@@ -130,7 +130,9 @@ class SavedState:
 
     def read(self, name: str, extent: Extent) -> HeldState:
         pieces = {Extent.from_json(piece): piece for piece in self.parameters[name]["pieces"]}
-        first = pieces.get(extent) or next(iter(pieces.values()), {"elementwise": [], "whole": [], "numbers": {}})
+        if not pieces:  # a parameter with no elements
+            return HeldState(extent, {}, {})
+        first = pieces.get(extent) or next(iter(pieces.values()))
 
         def stored(piece: dict[str, Any], key: str) -> torch.Tensor:
             return self.files[piece["file"]][f"{name}/{key}"]

@@ -39,7 +39,7 @@ class Watchdog:
             yield
         except BaseException as error:
             if isinstance(error, CommunicationError | dist.DistError) or "/gloo/" in str(error):
-                watch.listener.join(2)  # the first cause may be on its way
+                watch.heard.wait(2)  # the first cause may be on its way
             if watch.cause:
                 error.add_note(f"The first cause: {watch.cause}")
             watch.say(watch.cause or f"rank {world_rank()} raised {type(error).__name__}: {error}")
@@ -52,7 +52,7 @@ class Watchdog:
 class _Watch:
     def __init__(self, ring: dist.ProcessGroup) -> None:
         self.ring, self.cause = ring, ""
-        self.left, self.first_word = threading.Event(), threading.Lock()
+        self.heard, self.left, self.first_word = threading.Event(), threading.Event(), threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True, name="colo-watchdog")
         self.listener.start()
 
@@ -75,6 +75,7 @@ class _Watch:
             self.cause = bytes(message.tolist()).rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
             self.cause = f"rank {previous} died or stopped answering"
+        self.heard.set()
         if self.cause:
             self.say(self.cause)
             if not self.left.wait(GRACE_SECONDS):

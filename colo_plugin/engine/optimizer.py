@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from math import isfinite
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from colo_plugin.checkpoint.extent import Extent
-from colo_plugin.checkpoint.files import CheckpointError
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError
 from colo_plugin.checkpoint.optimizer_state import (
     INDEX_NAME,
     MASTER,
@@ -176,6 +178,13 @@ class ShardedOptimizer:
         differing = (groups[0].keys() ^ self.optimizer.param_groups[0].keys()) & _TELLING_OPTIONS if groups else None
         if saved.about.get("optimizer", ours) != ours or len(groups) != len(self.groups) or differing:
             raise CheckpointError(f"{saved.path} is for another optimizer than this {ours}, or other parameter groups.")
+        for group, options in zip(self.optimizer.param_groups, groups, strict=True):
+            for key in ("lr", "weight_decay"):
+                value = options.get(key, 0)
+                if isinstance(group.get(key), float) and not (
+                    isinstance(value, Real | torch.Tensor) and isfinite(value)
+                ):
+                    raise CheckpointError(f"{saved.path} is damaged: {key} is {value!r}. {EARLIER}")
         return saved
 
     def _set_state(self, chunk: Chunk, piece: Piece, held: HeldState) -> None:

@@ -29,6 +29,7 @@ def _rng_name(rank: int, num_ranks: int) -> str:
 
 class Checkpointing(Trainer):
     colo: Job
+    model: Any
     _colo_staging: Path | None = None
     _colo_num_saved_ranks: int | None = None
 
@@ -46,7 +47,7 @@ class Checkpointing(Trainer):
         if self.model not in self.colo.models:
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
         saving.save_model(self.colo.models[self.model], folder)
-        model, self.model = self.model, _Saved()  # type: ignore[has-type]
+        model, self.model = self.model, _Saved()
         try:
             super()._save(os.fspath(folder))  # the tokenizer and the arguments
         finally:
