@@ -38,7 +38,8 @@ class SharedBatches:
 
 def share_batches(loader: Any, replica: Group) -> Any:
     if replica.size > 1 and not hasattr(loader, "colo_replica"):
-        vars(object)["__class__"].__set__(loader, _sharing(type(loader)))  # accelerate's loaders hide the setter
+        kind: Any = type(loader)
+        vars(object)["__class__"].__set__(loader, _sharing(kind))  # accelerate's loaders hide the setter
         loader.colo_replica = replica
     return loader
 

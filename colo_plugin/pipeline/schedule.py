@@ -104,7 +104,7 @@ ORDERS = {"gpipe": gpipe, "1f1b": one_f_one_b, "interleaved": interleaved, "zero
 
 
 def orders_of(name: str, num_ranks: int, num_microbatches: int) -> list[list[Compute]]:
-    return [ORDERS[name](rank, num_ranks, num_microbatches) for rank in range(num_ranks)]  # type: ignore[operator]
+    return [ORDERS[name](rank, num_ranks, num_microbatches) for rank in range(num_ranks)]
 
 
 def count_parts(orders: list[list[Compute]]) -> int:
