@@ -155,7 +155,7 @@ class Group:
         box = [value]
         if self.size > 1:
             with self.waiting_for(about):
-                dist.broadcast_object_list(box, self.ranks[source], self.host, torch.device("cpu"))
+                dist.broadcast_object_list(box, self.ranks[source], self.host)
         return value if self.index == source else box[0]
 
     def collect(self, value: T, about: str) -> list[T]:

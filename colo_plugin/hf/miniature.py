@@ -60,7 +60,10 @@ def _shrink(values: dict[str, Any], depth: int) -> dict[str, Any]:
     heads = num_heads if 1 < num_heads <= 9 else 4  # a small odd count is kept, since it tests uneven splits
     small: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, dict) and key != "id2label":
+        if key == "per_layer_config" and value:
+            last = [(index, own) for index, own in value.items() if int(index) == num_layers - 1]
+            small[key] = {depth - 1: _shrink(own, depth) for _, own in last}
+        elif isinstance(value, dict) and key != "id2label":
             small[key] = _shrink(value, depth)
         elif isinstance(value, float) and re.search("drop|jitter|noise", key):
             small[key] = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import nn
 
 # Linear layers with a forward of their own, and whether each stores its weight as (in, out).
 _OTHER_LINEARS = {"Conv1D": True, "FalconLinear": False}
+_TOWER = re.compile("vision|visual|audio|image")
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -61,13 +63,13 @@ class Anatomy:
 
     @cached_property
     def stacks(self) -> dict[str, nn.ModuleList]:
-        """The outermost lists of layers, largest first."""
+        """The outermost lists of layers, the language model's first and then by size."""
         found: dict[str, nn.ModuleList] = {}
         for name, module in self.modules.items():
             is_stack = isinstance(module, nn.ModuleList) and any(list(layer.children()) for layer in module)
             if is_stack and not any(is_within(name, outer) for outer in found):
                 found[name] = module  # type: ignore[assignment]
-        return dict(sorted(found.items(), key=lambda item: -count_elements(item[1])))
+        return dict(sorted(found.items(), key=lambda item: (bool(_TOWER.search(item[0])), -count_elements(item[1]))))
 
     @cached_property
     def layers(self) -> list[nn.Module]:

@@ -132,13 +132,19 @@ class LazyLogits(Deferred):
                 return func(*args, **kwargs)
             promise = args[0].promise if args and isinstance(args[0], LazyLogits) else None
             # Logits that were read may have been changed in place, so from then on only they count.
-            if promise and not promise.value.was_read:
+            # A custom autograd function runs with no graph, and its result must be real to get its own.
+            if promise and not promise.value.was_read and promise.value.grad_enabled == torch.is_grad_enabled():
                 if func is functional.cross_entropy and _can_fuse(promise, args[1], kwargs):
                     return _loss(promise, args[1], kwargs["ignore_index"], kwargs["reduction"])
                 if extended := promise.extend(func, args[1:], kwargs):
                     return extended.as_tensor()
-        args, kwargs = tree_map_only(LazyLogits, lambda logits: logits.promise.value.get(), (args, kwargs))
+        args, kwargs = tree_map_only(LazyLogits, _redeem, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _redeem(logits: LazyLogits) -> torch.Tensor:
+    value = logits.promise.value.get()
+    return value if torch.is_grad_enabled() else value.detach()
 
 
 def _can_fuse(promise: _Promise, target: torch.Tensor, options: dict[str, Any]) -> bool:

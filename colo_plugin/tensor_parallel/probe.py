@@ -54,6 +54,7 @@ def choose_modes(
     run_sample(False)
     for region in regions:
         region.on_next_call = None
+        region.set_mode(verdicts.get(region, region.mode))
     # A value can also leave a region by a side door, such as keys shared between layers. Only the whole graph shows it.
     for suspects in ([], [r for r in regions if isinstance(r, LinearRegion) and r.share], regions):
         for region in suspects:
@@ -78,13 +79,10 @@ def _try_region(region: Region, verdicts: dict[Any, Mode], call: Forward, argume
     if isinstance(region, ExpertsRegion) and kind in verdicts:
         return region.set_mode(verdicts[kind])
     _, want = _observe(region, call, arguments)
-    for mode in region.modes:
-        region.set_mode(mode)
-        if _agrees(region, call, arguments, want):
-            break
-    else:
-        region.set_mode(Mode.GATHERED)
-    verdicts[kind] = region.mode
+    mode = next((mode for mode in region.modes if _agrees(region, mode, call, arguments, want)), Mode.GATHERED)
+    verdicts[kind] = verdicts[region] = mode
+    # The pass goes on gathered, since a later region's reference run may read what this one hands on.
+    region.set_mode(mode if isinstance(region, ExpertsRegion) else Mode.GATHERED)
 
 
 def _observe(region: Region, call: Forward, arguments: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -104,8 +102,9 @@ def _fresh(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value  # a module may change its input in place
 
 
-def _agrees(region: Region, call: Forward, arguments: dict[str, Any], want: torch.Tensor) -> bool:
+def _agrees(region: Region, mode: Mode, call: Forward, arguments: dict[str, Any], want: torch.Tensor) -> bool:
     tp = region.scope.tp
+    region.set_mode(mode)
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
@@ -113,7 +112,7 @@ def _agrees(region: Region, call: Forward, arguments: dict[str, Any], want: torc
     }
     try:
         with torch.enable_grad(), region.scope.setting(is_dry=True):
-            output, got = _observe(region, call, arguments | leaves)
+            output, _ = _observe(region, call, arguments | leaves)
         is_sound = weights_inside([output], list(leaves.values())) is not None
     except torch.OutOfMemoryError:
         raise
@@ -121,10 +120,9 @@ def _agrees(region: Region, call: Forward, arguments: dict[str, Any], want: torc
         is_sound = False
     if any(tp.largest([not is_sound], "the tensor-parallel probe")):
         return False
+    _, got = _observe(region, call, arguments)
     if isinstance(region, LinearRegion):
         if want.shape[-1] != region.row.projection.features(True):
             return False
         want = take(want, region.row.layout(want))
-    else:
-        tp.all_reduce(got).wait()
     return not any(tp.largest([not is_close(got, want)], "the tensor-parallel probe"))

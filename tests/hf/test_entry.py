@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 model = AutoModelForCausalLM.from_pretrained("base")
 rows = [dict(input_ids=torch.arange(3, 9), labels=torch.arange(3, 9))] * 8
 Trainer(model, TrainingArguments("out", max_steps=1, use_cpu=True), train_dataset=rows).train()
-print("width", len(model.model.layers[0].mlp.up_proj.weight), sys.argv[1:])
+sys.stdout.write(f"width {len(model.model.layers[0].mlp.up_proj.weight)} {sys.argv[1:]}\\n")
 """
 
 
