@@ -23,7 +23,8 @@ def sum_over_tp(grads: Mapping[Weight, torch.Tensor]) -> None:
     tp = next(iter(grads)).scope.tp
     if tp.size == 1:
         return
-    messages, returns = [], []
+    messages: list[torch.Tensor] = []
+    returns = []
     for weight, grad in grads.items():
         if weight.split is None:
             returns.append((grad, len(messages), slice(None), 1.0 if weight.is_partial else 1 / tp.size))
