@@ -146,9 +146,8 @@ def traffic(num_workers: int, path: Path) -> dict[str, bool]:
     return {
         "auto moves nothing when all fits": auto[CAPACITIES[-1]] == 0,
         "auto moves at most half of what cpu moves at 1 GiB": auto[1024] <= moved[keys[0]] / 2,
-        # The bound may move a sliver of a layer, and the engine moves whole ones.
-        f"auto is nowhere above both {MOST_OVER_BOUND} times the bound and one layer's round trip": all(
-            bound[size] <= auto[size] <= max(MOST_OVER_BOUND * bound[size], 2 * sizes[1] / MIB) for size in CAPACITIES
+        f"auto is nowhere above {MOST_OVER_BOUND} times the bound": all(
+            bound[size] <= auto[size] <= MOST_OVER_BOUND * bound[size] for size in CAPACITIES
         ),
     }
 

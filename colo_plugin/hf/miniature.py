@@ -61,8 +61,8 @@ def _shrink(values: dict[str, Any], depth: int) -> dict[str, Any]:
     small: dict[str, Any] = {}
     for key, value in values.items():
         if key == "per_layer_config" and value:
-            last = [(index, own) for index, own in value.items() if int(index) == num_layers - 1]
-            small[key] = {depth - 1: _shrink(own, depth) for _, own in last}
+            last = {int(index): own for index, own in value.items()}.get(num_layers - 1)
+            small[key] = {depth - 1: _shrink(last, depth)} if last else {}
         elif isinstance(value, dict) and key != "id2label":
             small[key] = _shrink(value, depth)
         elif isinstance(value, float) and re.search("drop|jitter|noise", key):
