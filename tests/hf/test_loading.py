@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import peft
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 from colo_plugin import lazy_loading
@@ -186,3 +187,14 @@ def test_sharding_never_loads_a_whole_weight_and_earlier_aliases_keep_their_valu
         assert all(torch.equal(value, stock[key]) for key, value in large.items())
 
     on_ranks(2, job)
+
+
+@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2), dict(zero_stage=3)], ids=["tp", "pp", "zero"])
+def test_model_that_is_already_in_memory_is_freed_as_it_is_sharded(tmp_path, plugin):
+    def job():
+        trainer = Job().make_trainer(tmp_path, 2, plugin)
+        originals = {name: StorageWeakRef(p.untyped_storage()) for name, p in trainer.model.named_parameters()}
+        trainer.accelerator.prepare_model(trainer.model)
+        return [name for name, storage in originals.items() if not storage.expired()]
+
+    assert on_ranks(2, job) == [[], []]
