@@ -62,7 +62,7 @@ def choose_modes(
         outputs: list[torch.Tensor] = []
         with ExitStack() as stack:
             stack.enter_context(scope.setting(is_dry=True))
-            for module in layers or [region.module for region in regions]:
+            for module in (*layers, *(region.module for region in regions)):
                 hook = module.register_forward_hook(lambda _, __, out, into=outputs: into.append(first_tensor(out)))
                 stack.enter_context(hook)
             has_run = run_sample(True)
