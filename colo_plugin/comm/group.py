@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from colo_plugin.comm.window import Window
+
 T = TypeVar("T")
 Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
+SHARED_MEMORY = "/dev/shm"
 
 
 def world_rank() -> int:
@@ -30,29 +36,28 @@ class CommunicationError(RuntimeError):
 class Pending:
     """A collective in flight. It keeps its tensors alive until `wait`."""
 
-    def __init__(self, group: Group, name: str, works: Sequence[Any] = (), then: Callable[[], Any] | None = None):
-        self.group, self.name, self.works, self.then = group, name, works, then
+    def __init__(self, group: Group, name: str, works: Sequence[Any] = ()) -> None:
+        self.group, self.name, self.works = group, name, works
 
     def wait(self) -> None:
-        works, then, self.works, self.then = self.works, self.then, (), None
+        works, self.works = self.works, ()
         if works:
             with self.group.waiting_for(self.name):
                 for work in works:
                     work.wait()
-        if then:
-            then()
 
 
 class Group:
-    """Tensors travel over `handle`. Small decisions travel over `host`, a gloo group, so they never stall a GPU."""
+    """Tensors travel over `handle`. Small decisions travel over `host`, a gloo group, so they never stall a GPU.
+
+    Inside one machine, collectives on host tensors take the `window` instead.
+    """
 
     def __init__(self, name: str, ranks: Sequence[int], handle: Any = None, host: Any = None) -> None:
         self.name, self.ranks, self.handle, self.host = name, tuple(ranks), handle, host
         self.size, self.index = len(self.ranks), self.ranks.index(world_rank())
         self.seconds_waited = 0.0
-        self.empty_like: Callable[[torch.Tensor], torch.Tensor] = torch.empty_like  # a heavy user may pool them
-        # Gloo's own reduce-scatter and all-gather are about four times slower than sends with a local add.
-        self.prefers_exchanges = self.size > 1 and dist.get_backend(handle) == "gloo"
+        self.window: Window | None = None
 
     @classmethod
     def of(cls, process_group: Any = None) -> Group:
@@ -63,6 +68,23 @@ class Group:
             return cls("world", [0])
         handle = process_group or dist.group.WORLD
         return cls("given", dist.get_process_group_ranks(handle), handle, handle)
+
+    def open_window(self, slot_bytes: int, timeout: float) -> None:
+        """Let host tensors travel through shared memory, if all the ranks can reach it. Every rank calls it."""
+        about, name, window = "setting up shared memory", None, None
+        with suppress(OSError):
+            name = tempfile.mkdtemp(prefix="colo-", dir=SHARED_MEMORY) if self.index == 0 else None
+        try:
+            if folder := self.share(name, about):
+                with suppress(OSError):  # as on another machine
+                    window = Window(Path(folder), self.size, self.index, slot_bytes, timeout)
+            if not self.largest([window is None], about)[0] and window:
+                window.connect()
+                self.largest([0], about)
+                self.window = window
+        finally:
+            if name:
+                shutil.rmtree(name, ignore_errors=True)
 
     def on_host(self) -> Group:
         """The same ranks, with tensors too on the host's channel."""
@@ -81,55 +103,56 @@ class Group:
         self.seconds_waited += time.perf_counter() - start
 
     def exchange(
-        self,
-        sends: Sequence[Transfer],
-        receives: Sequence[Transfer],
-        name: str = "a send or receive",
-        then: Callable[[], Any] | None = None,
+        self, sends: Sequence[Transfer], receives: Sequence[Transfer], name: str = "a send or receive"
     ) -> Pending:
         """Start all the transfers as one batch, so that opposite ones cannot block each other under NCCL."""
         operations = [dist.P2POp(dist.irecv, t, peer, self.handle) for t, peer in receives if t.numel()]
         operations += [dist.P2POp(dist.isend, t, peer, self.handle) for t, peer in sends if t.numel()]
         with self.waiting_for(name):
-            return Pending(self, name, dist.batch_isend_irecv(operations) if operations else (), then)
+            return Pending(self, name, dist.batch_isend_irecv(operations) if operations else ())
+
+    def _start(
+        self, name: str, tensor: torch.Tensor, by_window: Callable[[Window], Any], by_backend: Callable[[], Any]
+    ) -> Pending:
+        if self.size == 1:
+            return Pending(self, name)
+        window = self.window if tensor.is_cpu and tensor.is_contiguous() else None
+        with self.waiting_for(name):
+            return Pending(self, name, [by_window(window) if window else by_backend()])
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = SUM) -> Pending:
-        if self.size == 1:
-            return Pending(self, "")
-        if self.prefers_exchanges and self.size == 2 and op == SUM and tensor.nbytes <= 2**23:
-            other, peer = torch.empty_like(tensor), self.ranks[1 - self.index]
-            return self.exchange([(tensor, peer)], [(other, peer)], "an all-reduce", lambda: tensor.add_(other))
-        return Pending(self, "an all-reduce", [dist.all_reduce(tensor, op, self.handle, async_op=True)])
+        return self._all_reduce(tensor, op, self.handle, "an all-reduce")
+
+    def _all_reduce(self, tensor: torch.Tensor, op: Any, handle: Any, name: str) -> Pending:
+        return self._start(
+            name,
+            tensor,
+            lambda window: window.all_reduce(tensor, {SUM: torch.add, MAX: torch.maximum}[op]),
+            lambda: dist.all_reduce(tensor, op, handle, async_op=True),
+        )
 
     def own_part(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.view(self.size, -1)[self.index]
 
     def reduce_scatter(self, flat: torch.Tensor) -> Pending:
         """Sum `flat` over the ranks into each one's `own_part`. The other parts are left undefined."""
-        own, name = self.own_part(flat), "a reduce-scatter"
-        if self.size == 1:
-            return Pending(self, name)
-        if not self.prefers_exchanges:
-            collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            return Pending(self, name, [collective(own, flat, group=self.handle, async_op=True)])
-        sends = self._other_parts(flat)
-        receives = [(self.empty_like(own), peer) for _, peer in sends]
-        return self.exchange(sends, receives, name, lambda: [own.add_(part) for part, _ in receives])
+        collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return self._start(
+            "a reduce-scatter",
+            flat,
+            lambda window: window.reduce_scatter(flat),
+            lambda: collective(self.own_part(flat), flat, group=self.handle, async_op=True),
+        )
 
     def all_gather(self, flat: torch.Tensor) -> Pending:
         """Fill `flat` from each rank's `own_part`."""
-        own, name = self.own_part(flat), "an all-gather"
-        if self.size == 1:
-            return Pending(self, name)
-        if not self.prefers_exchanges:
-            collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            return Pending(self, name, [collective(flat, own, group=self.handle, async_op=True)])
-        receives = self._other_parts(flat)
-        return self.exchange([(own, peer) for _, peer in receives], receives, name)
-
-    def _other_parts(self, flat: torch.Tensor) -> list[Transfer]:
-        parts = flat.view(self.size, -1)
-        return [(parts[index], peer) for index, peer in enumerate(self.ranks) if index != self.index]
+        collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return self._start(
+            "an all-gather",
+            flat,
+            lambda window: window.all_gather(flat),
+            lambda: collective(flat, self.own_part(flat), group=self.handle, async_op=True),
+        )
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         if self.size > 1:
@@ -142,12 +165,7 @@ class Group:
         if self.size == 1:
             return list(values)
         mine = torch.tensor(values, dtype=torch.int64)
-        if self.size == 2:
-            other, peer = torch.empty_like(mine), self.ranks[1 - self.index]
-            self.on_host().exchange([(mine, peer)], [(other, peer)], f"agreement on {about}").wait()
-            return torch.maximum(mine, other).tolist()
-        with self.waiting_for(f"agreement on {about}"):
-            dist.all_reduce(mine, MAX, self.host)
+        self._all_reduce(mine, MAX, self.host, f"agreement on {about}").wait()
         return mine.tolist()
 
     def share(self, value: T, about: str, source: int = 0) -> T:

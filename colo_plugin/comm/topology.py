@@ -52,4 +52,7 @@ class Topology:
             # NCCL builds a communicator at its first use, which must involve all of its ranks.
             mine.broadcast(torch.zeros(1, device=self.device))
             self.groups.append(mine)
+        if mine and mine.size > 1:
+            # With GPUs it carries only decisions, and NCCL needs the shared memory.
+            mine.open_window(2**21 if self.device.type == "cpu" else 2**13, self.timeout.total_seconds())
         return mine

@@ -218,11 +218,9 @@ class Chunk:
         self.grad.free()
         self.written, self.has_total = set(), True
         sum_over_tp({weight: self.part(flat, weight) for weight in self.weights})
-        with self.device.on_host():  # gloo's receive buffers have no counterpart on a GPU
-            pending = self.dp.reduce_scatter(flat) if self.stage else self.dp.all_reduce(flat)
+        pending = self.dp.reduce_scatter(flat) if self.stage else self.dp.all_reduce(flat)
         yield
-        with self.device.on_host():
-            pending.wait()
+        pending.wait()
         part, scale = self.own_part(flat), 1 / self.dp.size
         if flat is self.spare:
             self.total = part.mul_(scale) if self.dp.size > 1 else part

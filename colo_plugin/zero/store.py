@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from colo_plugin.comm.group import Group
-from colo_plugin.memory.device import Device, Kind, Place
+from colo_plugin.memory.device import Device, Place
 from colo_plugin.ops.weight import Weight
 from colo_plugin.zero.chunk import Chunk, chunk_length
 from colo_plugin.zero.homes import Footprint
@@ -24,7 +24,6 @@ class ChunkStore:
         self.device, self.dp, self.placement = device, dp, placement
         self.stage = stage if dp.size > 1 else 0
         self.offloads = placement in ("cpu", "auto")
-        dp.empty_like = lambda flat: device.borrow(len(flat), flat.dtype, Place.HOST, Kind.GRADIENTS)
         self.lockstep = Lockstep(dp)
         self.pager = Pager(device, self.lockstep, placement)
         if self.pager.auto:

@@ -44,7 +44,7 @@ def record(job, folder, num_ranks, plugin):
         if hasattr(dist, name):
             setattr(dist, name, spy(name, getattr(dist, name)))
     dist.batch_isend_irecv = spy_on_batch
-    Group.prefers_exchanges = property(lambda self: False, lambda self, value: None)
+    Group.open_window = lambda *_: None
     trainer = job.make_trainer(folder, num_ranks, plugin)
     trainer.train()
     trainer.predict(token_rows(5, lengths=(6, 7)))

@@ -14,13 +14,7 @@ PLAIN, BRANCHING = Oracle(plain_job()), Oracle(branching_job())
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_each_stage_shards_its_part_over_the_collectives_that_nccl_uses(stage, tmp_path, monkeypatch):
-    stock = Group.__init__
-
-    def without_exchanges(group, *args, **kwargs):
-        stock(group, *args, **kwargs)
-        group.prefers_exchanges = False
-
-    monkeypatch.setattr(Group, "__init__", without_exchanges)
+    monkeypatch.setattr(Group, "open_window", lambda *_: None)
     whole = sum(tensor.nbytes for tensor in PLAIN.run[1].values())
     for rank in check(PLAIN, tmp_path, 2, zero_stage=stage):
         at_rest = rank["last_step"]["timeline"][-1]
