@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 $(VENV)/ready: pyproject.toml constraints.txt boot/colo_plugin_boot.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]" $(PINS)
 	touch $@
 
 demo: $(VENV)/ready
@@ -15,6 +15,9 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q
+
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest PINS="transformers==5.17.0 accelerate==1.15.0" test
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from colo_plugin.hf.parity import DEFAULT_LAYOUTS, Outcome, Verdict, check_config
 
 MOST_SHARE = 0.8  # a rank that holds more of the weights than this does not count as sharded
+# Some default configs leave out what every published one gives.
+GAPS = dict(
+    head_dim=16, num_key_value_heads=2, n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2, is_decoder=True,
+    default_language="en_XX",
+)  # fmt: skip
 
 
 def check_type(name):
@@ -23,7 +28,13 @@ def check_type(name):
         config = AutoConfig.for_model(name)
     except Exception:
         return dict.fromkeys(DEFAULT_LAYOUTS, Verdict(Outcome.NOT_BUILDABLE, "It has no default config."))
-    return dict(check_config(config, DEFAULT_LAYOUTS))
+    verdicts = dict(check_config(config, DEFAULT_LAYOUTS))
+    if verdicts["tp"].outcome == Outcome.NOT_BUILDABLE:
+        for key, value in GAPS.items():
+            if getattr(config, key, value) in (None, False):
+                setattr(config, key, value)
+        verdicts = dict(check_config(config, DEFAULT_LAYOUTS))
+    return verdicts
 
 
 def label(outcome, detail, share):

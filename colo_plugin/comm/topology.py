@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from colo_plugin.comm.group import Group, world_rank, world_size
+
+
+@contextmanager
+def _unbound() -> Iterator[None]:
+    """In a world set up with `device_id`, outsiders wait in an NCCL split that a gloo group's members never make."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 class Topology:
@@ -44,8 +57,9 @@ class Topology:
         for ranks in rows.tolist():
             handle = host = None
             if len(ranks) > 1:
-                handle = dist.new_group(ranks, self.timeout)
-                host = dist.new_group(ranks, self.timeout, backend="gloo")
+                with _unbound():
+                    handle = dist.new_group(ranks, self.timeout)
+                    host = dist.new_group(ranks, self.timeout, backend="gloo")
             if world_rank() in ranks:
                 mine = Group(name, ranks, handle, host)
         if mine:

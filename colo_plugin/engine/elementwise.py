@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import optim
 
-_KNOWN = (optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adadelta)
+KNOWN_ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adadelta,
+)  # fmt: skip
 
 
 def is_elementwise(optimizer: optim.Optimizer, device: torch.device) -> bool:
-    if type(optimizer) in _KNOWN:
+    if type(optimizer) in KNOWN_ELEMENTWISE:
         return True
     generator = torch.Generator().manual_seed(0)
     # Rows and columns of very different sizes, so that any statistic over them shows.

@@ -36,6 +36,7 @@ class Engine:
         self.seed = topology.world.share(torch.initial_seed(), "the seed")
         self.detour, self.num_forwards = Detour(self.scope.device), 0
         self.is_in_backward = False
+        self.autocast_dtype: torch.dtype | None = None
         self.wants_loss_only = False  # in such an evaluation, logits stay a promise
 
     @property

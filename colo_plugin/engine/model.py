@@ -39,6 +39,7 @@ class ShardedModel:
         self.cut = cut_layers(anatomy, settings) if settings.pp > 1 else Cut((0, len(anatomy.layers)), 1)
         self.weights = adopt_weights(anatomy, plan.splits, engine.scope, self.patches)
         self.linears = tune_linears(anatomy, self.patches)
+        self.probe_dtype: torch.dtype | None = None  # probes are sharper without autocast, if the model runs so
         self._move_buffers(engine.scope.device)
         self._place_weights()
         self.regions = self._split_layers(plan)
@@ -94,7 +95,7 @@ class ShardedModel:
                 patches.wrap(module, "_apply", self._refuse_conversion)
                 patches.wrap(module, "zero_grad", lambda *_, **__: self.engine.gradients.clear())
             if any(weight.split for weight in weights_of(module).values()):
-                patches.undoers.append(module.register_state_dict_post_hook(partial(_hide_shards)).remove)
+                patches.undoers.append(module.register_state_dict_post_hook(_hide_shards).remove)
         hook = self.root.register_load_state_dict_post_hook(lambda *_: self._refresh_masters())
         patches.undoers.append(hook.remove)
 

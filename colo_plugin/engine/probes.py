@@ -27,7 +27,8 @@ def _probing(model: ShardedModel) -> Iterator[dict[str, Any]]:
     scope, modes = model.engine.scope, {module: module.training for module in model.root.modules()}
     assert model.anatomy.sample is not None
     devices = [scope.device] if scope.device.type == "cuda" else []
-    with torch.random.fork_rng(devices), scope.setting(is_probing=True), torch.no_grad():
+    autocast = torch.autocast(scope.device.type, model.probe_dtype, enabled=model.probe_dtype is not None)
+    with torch.random.fork_rng(devices), scope.setting(is_probing=True), torch.no_grad(), autocast:
         try:
             for module in modes:
                 module.training = False
@@ -73,6 +74,9 @@ def verify(model: ShardedModel) -> None:
         if engine.settings.sequence_parallel and engine.settings.tp > 1:
             refuse(["sequence_parallel needs a transformers model that reads tokens. Remove the setting."])
         return
+    with engine.scope.setting(is_dry=True):
+        if engine.autocast_dtype and isinstance(_attempt(model, with_graph=False), str):
+            model.probe_dtype = engine.autocast_dtype  # flash attention rejects float32
     if engine.pipeline:
         output = _attempt(model, with_graph=False)
         if isinstance(output, str) or output.isnan().any():

@@ -25,6 +25,7 @@ from colo_plugin.hf.job import Job, launched_processes
 from colo_plugin.hf.stepping import ColoOptimizer, ColoScheduler
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _RIVALS = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-LM"}
 
 
@@ -112,6 +113,7 @@ class ColoAccelerator(Accelerator):
                 self.colo_first_model = model
             if evaluation_mode and not self.colo_is_trained(model):
                 model.requires_grad_(False)
+            self.colo.engine.autocast_dtype = _AUTOCAST_DTYPES.get(self.mixed_precision)
             sharded = self.colo.shard(model)
             self.colo_first_model = None
             self.colo.engine.gradients.loss_scale = self.colo_loss_scale or self.colo.engine.gradients.loss_scale

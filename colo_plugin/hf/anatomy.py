@@ -62,7 +62,8 @@ def _recorded() -> dict[str, list[Any]]:
 
 def _sample(anatomy: Anatomy, length: int, device: torch.device) -> dict[str, Any]:
     size = min(getattr(anatomy.config, "vocab_size", None) or 8, 64)
-    ids = (torch.arange(length, device=device) * 7 % max(size - 3, 1) + min(3, size - 1)).unsqueeze(0)
+    # Two rows, or a module that mixes up rows and heads would pass.
+    ids = (torch.arange(2 * length, device=device) * 7 % max(size - 3, 1) + min(3, size - 1)).view(2, length)
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if anatomy.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids

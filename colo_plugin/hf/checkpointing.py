@@ -117,6 +117,9 @@ class Checkpointing(Trainer):
             return super()._run_epoch(*args, **kwargs)
         self.control.should_training_stop = True
 
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """The loss scale came with the optimizer's state."""
+
     def _load_best_model(self) -> None:
         saving.load_model(self.colo.models[self.model], Path(self.state.best_model_checkpoint))
 

@@ -11,8 +11,6 @@ from typing import Any
 
 from colo_plugin.config import launch_section
 
-_FROM_LAUNCH = object()
-
 
 def patch(module: ModuleType) -> None:
     base: Any = module.Trainer if module.__name__.startswith("transformers") else module.Accelerator
@@ -36,7 +34,7 @@ def _accept_plugins(kind: Any) -> None:
         return
 
     @functools.wraps(init)
-    def init_with_plugins(self: Any, /, *args: Any, plugins: Any = _FROM_LAUNCH, **kwargs: Any) -> None:
+    def init_with_plugins(self: Any, /, *args: Any, plugins: Any = None, **kwargs: Any) -> None:
         if not hasattr(self, "_colo_plugin") and (plugin := _pick(plugins)):
             self._colo_plugin = plugin
             self.__class__ = _with_mixin(self.__class__)
@@ -49,12 +47,12 @@ def _accept_plugins(kind: Any) -> None:
 
 
 def _pick(plugins: Any) -> Any:
-    if plugins is _FROM_LAUNCH and launch_section() is None:
+    if not plugins and launch_section() is None:
         return None
     from colo_plugin.hf.plugin import ColoPlugin
 
-    if plugins is _FROM_LAUNCH or not plugins:
-        return None if launch_section() is None else ColoPlugin()
+    if not plugins:
+        return ColoPlugin()
     if not isinstance(plugins, list | tuple) or len(plugins) != 1 or not isinstance(plugins[0], ColoPlugin):
         raise TypeError(f"plugins must be a list of one ColoPlugin, such as [ColoPlugin()], not {plugins!r}.")
     return plugins[0]

@@ -63,10 +63,6 @@ class Job:
         return self._topology
 
     @property
-    def has_started(self) -> bool:
-        return self._topology is not None
-
-    @property
     def engine(self) -> Engine:
         if self._engine is None:
             topology = self.topology

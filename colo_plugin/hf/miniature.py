@@ -16,18 +16,19 @@ _LAYER_COUNTS = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layer
 _HEAD_COUNTS = r"(num|n)_(attention_|decoder_attention_)?heads?|(de|en)coder_attention_heads"
 _KV_COUNTS = r"(\w+_)?num_(\w+_)?(key_value|kv)_heads|kv_n_heads"
 _WIDTHS = (
-    r"(attention_)?hidden_size|d_model|n_embe?d|emb_dim|(embed_)?dim|word_embed_proj_dim|lru_width"
+    r"hidden_size|d_model|n_embe?d|emb_dim|(embed_)?dim|word_embed_proj_dim|lru_width"
     r"|(input_|output_)?embedding_(size|dim)"
 )
 _CEILINGS = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|d_inner|dff|n_inner|hidden_dim|intermediate_size_mlp)": 96,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts": 2,
-    r"n_group|topk_group|first_k_dense_replace|num_dense_layers|(mamba_)?n_groups|num_kv_shared_layers": 1,
+    r"n_group|num_expert_group|topk_group|(mamba_)?n_groups": 1,
+    r"first_k_dense_replace|num_dense_layers|num_kv_shared_layers": 1,
     r".*_lora_rank|hidden_size_per_layer_input|laurel_rank|(mamba_)?d_state|(ssm_)?state_size|(mamba_)?chunk_size": 16,
-    r"(global_|v_|swa_|swa_v_|attention_|linear_\w+_)?head_dim|d_kv|d_head|kv_channels|qk_nope_head_dim": HEAD_SIZE,
+    r"(global_|v_|swa_|swa_v_|attention_|linear_(\w+_)?)?head_dim|d_kv|d_head|kv_channels|qk_nope_head_dim": HEAD_SIZE,
     r"qk_rope_head_dim|rotary_dim": 8,
-    r"linear_num_(key|value)_heads": 4,
+    r"linear_num_(key_|value_)?heads": 4,
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"n_positions|max_seq_len": 256,
     r"num_nextn_predict_layers|num_mtp_layers": 0,
@@ -73,7 +74,7 @@ def _shrink(values: dict[str, Any], depth: int) -> dict[str, Any]:
             small[key] = depth
         else:
             small[key] = _shrink_number(key, value, num_heads, heads) if type(value) is int else value
-    _keep_consistent(small, depth)
+    _keep_consistent(small, values, depth)
     return small
 
 
@@ -101,11 +102,18 @@ def _shrink_list(key: str, items: list[Any], num_layers: int, depth: int) -> lis
     return items
 
 
-def _keep_consistent(values: dict[str, Any], depth: int) -> None:
+def _keep_consistent(values: dict[str, Any], original: dict[str, Any], depth: int) -> None:
     """Sizes that a config stores although they follow from others."""
     if values.get("qk_rope_head_dim") and "qk_nope_head_dim" in values:
         values.pop("qk_head_dim", None)
-        values.pop("head_dim", None)
+        if values.get("head_dim"):
+            is_rotary_part = original["head_dim"] == original["qk_rope_head_dim"]
+            values["head_dim"] = values["qk_rope_head_dim"] + (0 if is_rotary_part else values["qk_nope_head_dim"])
+    if values.get("attention_hidden_size"):
+        values["attention_hidden_size"] = (
+            original["attention_hidden_size"] // original["hidden_size"] * values["hidden_size"]
+        )
+        values.pop("attention_head_dim", None)
     width = values.get("hidden_size", 0) * (values.get("mamba_expand") or values.get("expand") or 2)
     for count, size in [
         ("mamba_n_heads", "mamba_d_head"),

@@ -109,6 +109,7 @@ def _generate(sharded: ShardedModel, generate: Callable[..., Any], *args: Any, *
         _wait_for_other_holders(engine)
     if engine.topology.replica.size > 1:
         detour.start(_agree_on_seed(engine, prompt, kwargs))
+    kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
     try:
         if engine.pipeline:
             return generate(*args, **kwargs | {"use_cache": False, "synced_gpus": False})

@@ -13,6 +13,7 @@ from torch import nn
 
 from colo_plugin.comm.group import Group, world_size
 from colo_plugin.config import Settings, format_bytes, refuse
+from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
 from colo_plugin.hf.anatomy import describe, pretrained_within
 from colo_plugin.hf.job import Job, ranks_per_machine
 from colo_plugin.memory.cuda import USABLE_SHARE
@@ -100,11 +101,7 @@ def plan_for_trainer(trainer: Any, given: Settings) -> Settings:
     )
     custom = trainer.optimizer or (trainer.optimizer_cls_and_kwargs or [None])[0]
     kind = custom if isinstance(custom, type) else type(custom)
-    is_elementwise = (
-        kind in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
-        if custom
-        else args.optim in _ELEMENTWISE_OPTIMIZERS
-    )
+    is_elementwise = kind in KNOWN_ELEMENTWISE if custom else args.optim in _ELEMENTWISE_OPTIMIZERS
     # A layout that would be refused is no choice, so pipelines and split sequences go to models known to allow them.
     is_plain_decoder = bool(getattr(getattr(pretrained_within(model), "config", None), "base_model_pp_plan", None))
     keeps_batches = (
@@ -129,6 +126,8 @@ def plan_for_trainer(trainer: Any, given: Settings) -> Settings:
 def plan_for_loop(job: Job, given: Settings, model: nn.Module | None) -> Settings:
     """A hand-written loop fixes its own accumulation, so only layouts with a batch for each rank keep its meaning."""
     if model is None or not given.leaves_layout_open:
+        if given.leaves_layout_open and world_size() > 1:
+            logger.warning("[colo] No model is prepared yet, so the layout is plain data parallel. Prepare it first.")
         settings = replace(given, zero_stage=0) if given.leaves_layout_open else given
         refuse(settings.layout_problems(world_size()))
         return settings

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from colo_plugin.config import refuse
-from colo_plugin.hf import batches, planning
+from colo_plugin.hf import batches, planning, trl_support
 from colo_plugin.hf.accelerator import connect_cpu_ranks, rival_problems
 from colo_plugin.hf.anatomy import model_problems
 from colo_plugin.hf.callbacks import MemoryCallback, StopSignal, announce
@@ -52,11 +52,12 @@ class ColoTrainer(Checkpointing, Trainer):
     lr_scheduler: Any
 
     def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
-        if connect_cpu_ranks():
-            for given in (*args, *kwargs.values()):
-                if isinstance(given, TrainingArguments):
-                    vars(given).pop("_setup_devices", None)
-                    _ = given.device
+        was_reset, given = connect_cpu_ranks(), (*args, *kwargs.values())
+        for arguments in (value for value in given if isinstance(value, TrainingArguments)):
+            if was_reset:
+                vars(arguments).pop("_setup_devices", None)
+                _ = arguments.device
+            trl_support.keep_loading_off_the_device(arguments, any(isinstance(value, str) for value in given))
         self._colo_microbatches: list[tuple[Any, Any]] = []
         self._colo_logs_together = False
 
@@ -82,6 +83,7 @@ class ColoTrainer(Checkpointing, Trainer):
         refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
         self._colo_memory, self._colo_signal = MemoryCallback(self.colo), StopSignal()
         self.add_callback(self._colo_memory)
+        trl_support.shard_before_scoring(self)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Each rank later moves only its own part."""

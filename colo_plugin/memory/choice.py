@@ -15,6 +15,6 @@ def open_device(torch_device: torch.device, capacity: int | None = None, emulate
     return EmulatedDevice(capacity) if emulate or capacity else Device(torch_device)
 
 
-def default_device(capacity: int | None = None) -> Device:
-    """The current GPU; without one, the CPU, or an emulated device if a capacity is given."""
-    return open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"), capacity)
+def default_device() -> Device:
+    """The current GPU, or else the CPU."""
+    return open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))

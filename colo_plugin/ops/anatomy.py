@@ -43,7 +43,7 @@ def lineage(name: str) -> list[str]:
 @dataclass
 class Anatomy:
     root: nn.Module
-    config: Any = None  # read for head counts only
+    config: Any = None
     embeddings: list[nn.Module] = field(default_factory=list)  # tables indexed by token
     heads: list[nn.Module] = field(default_factory=list)  # linear layers onto the vocabulary
     styles: list[tuple[str, str]] = field(default_factory=list)  # (pattern, style); the first match wins

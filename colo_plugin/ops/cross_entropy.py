@@ -25,7 +25,7 @@ def fused_cross_entropy(
     weight = head.weight
     if weight.home is None:
         weight.scope.on_absent(weight.name)
-        return hidden.float().sum(1) * torch.nan
+        return hidden.float().sum(1) * weight.scope.filler
     if weight.split:
         hidden = Enter.apply(hidden, weight.scope)
     with torch.autocast(hidden.device.type, enabled=False):

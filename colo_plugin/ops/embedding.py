@@ -47,7 +47,7 @@ def local_ids(ids: torch.Tensor, weight: Weight) -> tuple[torch.Tensor, torch.Te
 def look_up(ids: torch.Tensor, weight: Weight, padding_idx: int | None) -> torch.Tensor:
     if weight.home is None:
         weight.scope.on_absent(weight.name)
-        return torch.full((*ids.shape, weight.shape[1]), torch.nan, dtype=weight.dtype, device=ids.device)
+        return torch.full((*ids.shape, weight.shape[1]), weight.scope.filler, dtype=weight.dtype, device=ids.device)
     found = _LookUp.apply(weight.anchor, ids, weight, padding_idx)
     return Sum.apply(found, weight.scope) if weight.split else found
 

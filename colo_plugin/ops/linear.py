@@ -50,7 +50,7 @@ class LocalLinear:
         if self.weight.home is None:
             self.weight.scope.on_absent(self.weight.name)
             width = self.weight.shape[1 if self.is_transposed else 0]
-            return input.new_full((*input.shape[:-1], width), torch.nan)
+            return input.new_full((*input.shape[:-1], width), self.weight.scope.filler)
         # Sequence parallelism offers a smaller tensor to save, with a way to get the input back from it.
         small, restore = getattr(input, "colo_compact", (None, None))
         return _Linear.apply(input.to(compute_dtype(input)), self.weight.anchor, self.read_bias(), self, small, restore)

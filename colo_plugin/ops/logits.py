@@ -20,7 +20,9 @@ from colo_plugin.ops.linear import LocalLinear, compute_dtype
 from colo_plugin.tensor.deferred import Deferred
 from colo_plugin.tensor.operations import METADATA, operation_name
 
-_NEEDS_NO_VALUES = METADATA - {"set", "data_ptr", "register_hook", "retain_grad"}
+# A kernel that reads through `data_ptr` needs the strides of the real logits too.
+_MEMORY_LAYOUT = {"data_ptr", "stride", "storage_offset", "is_contiguous"}
+_NEEDS_NO_VALUES = METADATA - _MEMORY_LAYOUT - {"set", "register_hook", "retain_grad"}
 _ARITHMETIC = {"mul", "rmul", "div", "truediv", "tanh"}
 _CASTS = {"float", "to", "contiguous"}
 

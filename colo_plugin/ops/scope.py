@@ -23,6 +23,8 @@ class Scope:
         self.is_probing = False  # frozen weights join the graph too, so that it can be inspected
         self.is_dry = False  # tensor-parallel collectives are skipped, so a crash on one rank strands no other
         self.on_absent: Callable[[str], None] = lambda name: None
+        # What other stages' weights read as. With NaN, whatever wrongly depends on them cannot look right.
+        self.filler = torch.nan
         self.postponed: list[Work] | None = None  # weight gradients that a schedule will run later
         self.overlapped: list[Work] = []  # weight gradients to run while the next reduction is in flight
         # Weight gradients go straight to their buffers. This stands in for the weights in autograd's graph.

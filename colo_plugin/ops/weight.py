@@ -56,8 +56,7 @@ class Weight:
 
     def _poison(self) -> torch.Tensor:
         self.scope.on_absent(self.name)
-        # NaN, not zero: whatever wrongly depends on another stage's weight cannot look right.
-        value = torch.nan if self.dtype.is_floating_point else 0
+        value = self.scope.filler if self.dtype.is_floating_point else 0
         return torch.full((), value, dtype=self.dtype, device=self.scope.device).expand(self.shape)
 
     def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:

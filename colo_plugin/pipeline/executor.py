@@ -174,12 +174,15 @@ class _Step:
 def run_part(stages: Stages, run: Run, call: Callable[[], Any]) -> Any:
     """The call's result on the last part. Other parts leave theirs in `run.outgoing`."""
     stages.run = run
+    # To count the passes, the first run goes on past its layers. On a GPU, some losses would die of NaNs there.
+    filler = 0.0 if run.num_passes is None and not stages.scope.is_probing else torch.nan
     try:
-        result = call()
+        with stages.scope.setting(filler=filler):
+            result = call()
     except Unwind:
         return None
     except Exception as error:
-        # To count the passes, the first run goes on past its layers, on NaNs that the user's code may reject.
+        # The user's code may reject the made-up values of a counting run.
         is_counting = run.num_passes is None and len(run.outgoing) == run.num_started > 0
         if not is_counting or isinstance(error, torch.OutOfMemoryError):
             raise

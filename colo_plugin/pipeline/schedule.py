@@ -6,7 +6,6 @@ The model is cut into parts, and part `p` lives on rank `p % num_ranks`. Only `i
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -111,7 +110,7 @@ def count_parts(orders: list[list[Compute]]) -> int:
     return 1 + max(compute.part for compute in orders[-1])
 
 
-def start_times(orders: list[list[Compute]], costs: Mapping[Step, int] = EQUAL_COSTS) -> list[list[int]]:
+def start_times(orders: list[list[Compute]]) -> list[list[int]]:
     """When each computation starts if transfers take no time."""
     num_parts, arrivals = count_parts(orders), dict[Message | None, int]()
     starts: list[list[int]] = [[] for _ in orders]
@@ -123,7 +122,7 @@ def start_times(orders: list[list[Compute]], costs: Mapping[Step, int] = EQUAL_C
             if (needed := needs(compute, num_parts)) and needed not in arrivals:
                 break
             starts[rank].append(max(clocks[rank], arrivals.get(needed, 0)))
-            clocks[rank] = starts[rank][-1] + costs[compute.step]
+            clocks[rank] = starts[rank][-1] + EQUAL_COSTS[compute.step]
             if message := gives(compute, num_parts):
                 arrivals[message] = clocks[rank]
                 awake.append(message.target % len(orders))

@@ -77,9 +77,9 @@ def simulate(schedule: list[list[Action]], costs: Mapping[Step, int] = EQUAL_COS
     return lanes
 
 
-def idle_time(lanes: list[Lane], costs: Mapping[Step, int] = EQUAL_COSTS) -> int:
+def idle_time(lanes: list[Lane]) -> int:
     """How long each rank waits in a step."""
-    return max(lane.clock for lane in lanes) - sum(costs[compute.step] for _, compute in lanes[0].timeline)
+    return max(lane.clock for lane in lanes) - sum(EQUAL_COSTS[compute.step] for _, compute in lanes[0].timeline)
 
 
 def draw(lanes: list[Lane]) -> str:

@@ -11,6 +11,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from colo_plugin.config import Refusal
+
 aten = torch.ops.aten
 # Autograd saves the results of these, so they stay deferred too, or a graph would pin the real weight.
 _VIEWS = {
@@ -81,7 +83,10 @@ class Deferred(torch.Tensor):
         if func._schema.is_mutable and isinstance(target := tensors[0], Deferred):
             if not target.is_private_copy:
                 target.produce()  # a stand-in with no value has the better message
-                raise RuntimeError(f"{func} would change a temporary copy of a sharded weight, and be lost.")
+                raise Refusal(
+                    f"{func} would change a temporary copy of a sharded weight, and be lost. A model that edits its "
+                    "own weights needs them whole: keep zero_stage below 3, with no offloading."
+                )
             value = target.produce()
             target.produce = lambda: value
             run()

@@ -49,8 +49,10 @@ def localize(attention: nn.Module, share: HeadShare, width: int, patches: Patche
             patches.wrap(module, "forward", lambda forward, ids: forward(ids)[..., own_heads])
 
 
-def own_heads_of(value: torch.Tensor, share: HeadShare, batch_size: int) -> torch.Tensor:
-    """This rank's part of a bias shaped (batch, heads, ...) or (batch x heads, ...)."""
+def own_heads_of(name: str, value: torch.Tensor, share: HeadShare, batch_size: int) -> torch.Tensor:
+    """This rank's part of a bias shaped (batch, heads, ...), (batch x heads, ...) or (heads, ...)."""
+    if value.dim() == 3 and len(value) == share.num_heads and "mask" not in name:  # a mask's first dim is the batch
+        return value[slice(*share.queries)]
     if value.dim() == 4 and value.shape[1] == share.num_heads:
         return value[:, slice(*share.queries)]
     if value.dim() == 3 and len(value) == batch_size * share.num_heads:

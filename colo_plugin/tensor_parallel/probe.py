@@ -19,7 +19,8 @@ from colo_plugin.tensor_parallel.region import ExpertsRegion, Forward, LinearReg
 
 
 def is_close(got: torch.Tensor, want: torch.Tensor) -> bool:
-    tolerance = 1e-4 if want.dtype.itemsize >= 4 else 2e-2
+    is_coarse = want.dtype.itemsize < 4 or (want.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32")
+    tolerance = 2e-2 if is_coarse else 1e-4
     return got.shape == want.shape and bool((got.float() - want.float()).norm() <= tolerance * want.float().norm())
 
 

@@ -165,8 +165,8 @@ class LinearRegion(Region):
         value = arguments[name]
         if self.share and name in PER_HEAD_ARGUMENTS and isinstance(value, torch.Tensor):
             batch_size = len(first_tensor(arguments))
-            is_whole = own_heads_of(value, self.share, batch_size) is not value
-            return own_heads_of(self.enter(value), self.share, batch_size) if is_whole else value
+            is_whole = own_heads_of(name, value, self.share, batch_size) is not value
+            return own_heads_of(name, self.enter(value), self.share, batch_size) if is_whole else value
         return self.enter(value) if self.mode == Mode.FROM_INPUTS else value
 
     def _column(self, column: SplitLinear, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
