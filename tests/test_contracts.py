@@ -2,15 +2,23 @@
 
 import inspect
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.commands import launch
 from accelerate.state import AcceleratorState, GradientState
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, core_model_loading, modeling_utils
+from transformers.integrations import PeftAdapterMixin
 from transformers.utils import output_capturing
+from trl import DPOTrainer
 
+from colo_plugin.config import Settings
+from colo_plugin.hf.accelerator import ColoAccelerator
+from colo_plugin.hf.anatomy import describe
 from colo_plugin.hf.checkpointing import Checkpointing
+from colo_plugin.hf.saving import is_peft
+from colo_plugin.hf.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.trainer import ColoTrainer
 
 OVERRIDES = sorted(
@@ -42,12 +50,57 @@ def test_trainer_still_has_and_calls_each_method_that_the_plugin_extends(name):
         (output_capturing, "_active_collector"),
         (torch, "_assert_async"),
         (torch, "_foreach_norm"),
+        (torch, "_foreach_mul_"),
+        (torch, "_amp_foreach_non_finite_check_and_unscale_"),
+        (torch.Tensor, "_base"),
+        (torch.Tensor, "_make_subclass"),
+        (torch._C, "_disabled_torch_function_impl"),
+        (torch.ops.aten, "_to_copy"),
+        (torch.ops.aten, "_unsafe_view"),
+        (torch.ops.aten.add_.Tensor, "_schema"),
+        (torch.nn.Identity(), "_buffers"),
+        (torch.nn.Module, "_apply"),
+        (torch.distributed.ProcessGroup, "bound_device_id"),
+        (torch.backends.cuda.matmul, "fp32_precision"),
+        (Accelerator, "init_handler"),
+        (Accelerator, "flag_tensor"),
+        (modeling_utils.PreTrainedModel, "_keys_to_ignore_on_save"),
+        (PeftAdapterMixin, "_hf_peft_config_loaded"),
+        (DPOTrainer, "ref_model"),
+        (DPOTrainer, "compute_ref_log_probs"),
         (torch.Tensor, "_make_wrapper_subclass"),
         (torch._C, "DisableTorchFunctionSubclass"),
     ],
 )
 def test_a_private_name_still_exists(owner, name):
     assert hasattr(owner, name) or f"self.{name} =" in inspect.getsource(owner)
+
+
+@pytest.mark.parametrize(
+    ("owner", "text"),
+    [
+        (Accelerator, "._is_accelerate_prepared = True"),
+        (Accelerator, "._original_forward = "),
+        (modeling_utils, ".hf_quantizer = "),
+        (modeling_utils, "hf_device_map"),
+        (torch.nn.parameter, "._is_param = True"),
+    ],
+)
+def test_a_library_still_marks_objects_as_the_plugin_expects(owner, text):
+    assert text in inspect.getsource(owner)
+
+
+@pytest.mark.parametrize("kind", [ColoAccelerator, ColoOptimizer, ColoScheduler])
+def test_accelerate_still_has_each_method_that_the_plugin_extends(kind):
+    names = {name for name, value in vars(kind).items() if inspect.isfunction(value) or isinstance(value, property)}
+    missing = {name for name in names if not name.startswith("_colo") and not hasattr(kind.__base__, name)}
+    assert missing <= {"pipeline_step"}
+
+
+def test_peft_is_recognised_by_name():
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(2, 2)), peft.LoraConfig(target_modules=["0"]))
+    assert is_peft(model)
+    assert len(describe(model, Settings()).adapted) == 1
 
 
 def test_accelerator_keeps_its_prepared_objects_in_lists():

@@ -19,6 +19,7 @@ from colo_plugin.checkpoint import files, folders
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.hf import saving
 from colo_plugin.hf.job import Job
+from colo_plugin.ops.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
 
@@ -41,12 +42,31 @@ class Checkpointing(Trainer):
         if self.args.save_strategy != "no":
             folders.require_shared(folder, world)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """The gather takes every rank, but some releases of transformers call `_save` on the writer only."""
+        patches, calls = Patches(), []
+
+        def note_call(save: Any, *args: Any, **kwargs: Any) -> None:
+            calls.append(save(*args, **kwargs))
+
+        patches.wrap(self, "_save", note_call)
+        try:
+            super().save_model(output_dir, _internal_call=True)
+        finally:
+            patches.undo()
+        if not calls:
+            self._save(output_dir or self.args.output_dir)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         """Gather-on-save. It cannot be a callback, since `on_save` fires after the files are written."""
         folder = Path(output_dir or self.args.output_dir)
         if self.model not in self.colo.models:
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
         saving.save_model(self.colo.models[self.model], folder)
+        if not self.args.should_save:
+            return
         model, self.model = self.model, _Saved()
         try:
             super()._save(os.fspath(folder))  # the tokenizer and the arguments

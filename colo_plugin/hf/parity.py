@@ -66,7 +66,8 @@ def _train(model: nn.Module, num_ranks: int, settings: dict[str, Any] | None, on
     held, num_gathered = 0, 0
     if settings is not None:
         held = sum(chunk.stored.payload.numel() for chunk in trainer.colo.engine.store.chunks)
-        num_gathered = sum(region.mode == Mode.GATHERED for region in trainer.colo.models[model].regions)
+        regions = trainer.colo.models[model].regions
+        num_gathered = sum(region.mode == Mode.GATHERED and region.was_probed for region in regions)
     return {name: p.detach().cpu() for name, p in gather_model(model).named_parameters()}, held, num_gathered
 
 

@@ -123,7 +123,7 @@ def _agrees(region: Region, mode: Mode, call: Forward, arguments: dict[str, Any]
         return False
     _, got = _observe(region, call, arguments)
     if isinstance(region, LinearRegion):
-        if want.shape[-1] != region.row.projection.features(True):
+        if want.shape[-1] != region.row.width:
             return False
         want = take(want, region.row.layout(want))
     return not any(tp.largest([not is_close(got, want)], "the tensor-parallel probe"))

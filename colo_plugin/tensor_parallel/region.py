@@ -53,6 +53,8 @@ class SplitLinear:
     def __init__(self, projection: Projection, linears: Linears) -> None:
         self.projection, self.base = projection, linears[projection.base]
         self.scope = self.base.weight.scope
+        assert self.base.weight.split is not None
+        self.width = self.base.weight.shape[self.base.weight.split.dim]  # whole, unlike the module's weight by now
         for module in (projection.base, *projection.adapter_inputs, *projection.adapter_outputs):
             linears[module].can_overlap = True
             for weight in weights_of(module).values():
@@ -62,9 +64,8 @@ class SplitLinear:
                 linears[module].adds_bias = self.scope.tp.index == 0
 
     def layout(self, x: torch.Tensor) -> Any:
-        weight = self.base.weight
-        assert weight.split is not None
-        return last_dim_layout(x, weight.shape[weight.split.dim], weight.split, self.scope)
+        assert self.base.weight.split is not None
+        return last_dim_layout(x, self.width, self.base.weight.split, self.scope)
 
     def gathered(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.projection.is_row:
@@ -78,6 +79,7 @@ class Region:
     def __init__(self, module: nn.Module, scope: Scope, patches: Patches) -> None:
         self.module, self.scope, self.mode = module, scope, Mode.GATHERED
         self.local_patches = Patches()
+        self.was_probed = False  # text alone does not reach a vision tower or cross-attention
         self.on_next_call: Callable[[Forward, dict[str, Any]], None] | None = None
         parameters = inspect.signature(module.forward).parameters.values()
         self.positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -102,7 +104,7 @@ class Region:
 
         arguments = dict(zip(names, args, strict=True)) | kwargs
         if trial := self.on_next_call:
-            self.on_next_call = None
+            self.on_next_call, self.was_probed = None, True
             trial(call, arguments)
         return self.run(call, arguments)
 
@@ -149,7 +151,7 @@ class LinearRegion(Region):
 
     def localize(self) -> None:
         if self.share:
-            localize(self.module, self.share, self.row.projection.features(True), self.local_patches)
+            localize(self.module, self.share, self.row.width, self.local_patches)
 
     def run(self, call: Forward, arguments: dict[str, Any]) -> Any:
         if self.mode == Mode.GATHERED:

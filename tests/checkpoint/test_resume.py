@@ -165,3 +165,17 @@ def test_stored_version_1_checkpoint_still_resumes(tmp_path):
     shutil.copytree(VERSION_1, tmp_path / "run")
     _, got = train(TINY, 1, {}, tmp_path / "run", resume=True)
     assert_same_updates(saved_weights(VERSION_1 / "checkpoint-1"), got, saved_weights(VERSION_1 / "final"))
+
+
+def test_a_stock_checkpoints_loss_scale_carries_over(tmp_path):
+    job = Job(config=SMALL, args=EVERY_STEP | dict(max_steps=2))
+    train(replace(job, options={"callbacks": [StopAt(1)]}), folder=tmp_path)
+    torch.save(torch.amp.GradScaler("cpu", init_scale=32.0).state_dict(), tmp_path / "checkpoint-1/scaler.pt")
+
+    def resume():
+        trainer = job.make_trainer(tmp_path, 1, {})
+        trainer.accelerator.colo_loss_scale = LossScale()
+        trainer.train(resume_from_checkpoint=True)
+        return trainer.colo.engine.gradients.loss_scale.scale
+
+    assert on_ranks(1, resume) == [32.0]

@@ -53,8 +53,13 @@ def record(job, folder, num_ranks, plugin):
 
 @pytest.mark.parametrize(
     "plugin",
-    [dict(tp_degree=2, zero_stage=3), dict(tp_degree=2, pp_degree=2), dict(pp_degree=2, zero_stage=2)],
-    ids=["tp-zero3", "tp-pp", "pp-zero2"],
+    [
+        dict(tp_degree=2, zero_stage=3),
+        dict(tp_degree=2, pp_degree=2),
+        dict(pp_degree=2, zero_stage=2),
+        dict(tp_degree=2, sequence_parallel=True, zero_stage=1, placement="cpu"),
+    ],
+    ids=["tp-zero3", "tp-pp", "pp-zero2", "sequence-zero1-offloaded"],
 )
 def test_all_ranks_of_a_group_issue_the_same_collectives(tmp_path, plugin):
     config = DECODER | dict(num_hidden_layers=2, num_attention_heads=6, num_key_value_heads=3, tie_word_embeddings=True)

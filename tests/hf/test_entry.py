@@ -7,10 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from accelerate import Accelerator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import Trainer, TrainingArguments
 
 from colo_plugin import ColoPlugin
+from colo_plugin.config import Refusal
 from tests.ranks import free_port, on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, train
 
@@ -95,3 +98,39 @@ def test_memory_and_speed_reach_tensorboard_and_the_report(tmp_path, monkeypatch
     table = capfd.readouterr().err
     assert "tp 2 x pp 1 x dp 1" in table
     assert "input_layernorm" in table
+
+
+def test_the_launch_file_alone_turns_an_accelerator_on():
+    def run():
+        os.environ["COLO_PLUGIN_CONFIG"] = json.dumps({"tp_degree": 2})
+        return len(Accelerator(cpu=True).prepare(JOB.model()).model.layers[0].mlp.up_proj.weight)
+
+    assert on_ranks(2, run) == [40, 40]
+
+
+def test_a_clash_with_another_sharding_tool_is_refused_with_the_other_mistakes(tmp_path):
+    def run():
+        args = TrainingArguments(str(tmp_path), use_cpu=True)
+        args.deepspeed = "settings.json"
+        with pytest.raises(Refusal, match=r"(?s)'zero_stage'.*DeepSpeed and ColoPlugin"):
+            Trainer(JOB.model(), args, plugins=[ColoPlugin(zero_stag=1)])
+        with pytest.raises(Refusal, match="FSDP and ColoPlugin"):
+            Accelerator(fsdp_plugin=object(), plugins=[ColoPlugin()])
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize(
+    ("job", "plugin", "phrase"),
+    [
+        (Job(args=dict(accelerator_config=dict(even_batches=False))), dict(zero_stage=1), "even_batches=False"),
+        (
+            Job(after=lambda t: t.model(torch.ones(1, 2).long(), output_attentions=True)),
+            dict(tp_degree=2),
+            "heads only",
+        ),
+    ],
+    ids=["uneven batches", "attention maps"],
+)
+def test_what_a_layout_would_get_wrong_is_an_error_on_every_rank(job, plugin, phrase):
+    assert_fails_everywhere(job, 2, phrase, **plugin)

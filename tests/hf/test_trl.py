@@ -147,3 +147,21 @@ def test_precomputed_reference_scores_under_stages_and_replicas():
 def test_every_metric_of_two_replicas_equals_stock_ddp():
     logs = [[logged for logged, _ in run_trainer("sft", 2, plugin)[0]] for plugin in (dict(zero_stage=2), None)]
     torch.testing.assert_close(*logs, rtol=5e-4, atol=5e-5)
+
+
+def test_scores_precomputed_with_the_policy_come_from_the_sharded_model(tmp_path):
+    def run(extra):
+        args = DPOConfig(str(tmp_path), use_cpu=True, bf16=False, precompute_ref_log_probs=True)
+        rows = load_from_disk(tmp_path / str(len(extra)))
+        trainer = DPOTrainer(base, args=args, train_dataset=rows, processing_class=make_tokenizer(), **extra)
+        assert args.model_init_kwargs == ({"device_map": None} if extra and args.world_size == 1 else None)
+        return list(trainer.train_dataset["ref_chosen_logps"]), len(trainer.model.lm_head.weight)
+
+    base = base_folder().name
+    for name in "01":
+        make_rows(True, 8).save_to_disk(tmp_path / name)
+    ((want, _),) = on_ranks(1, run, {})
+    for scores, num_rows in on_ranks(2, run, {"plugins": [ColoPlugin(tp_degree=2)]}):
+        assert scores == pytest.approx(want, rel=1e-4)
+        assert num_rows < VOCABULARY
+    on_ranks(1, run, {"plugins": [ColoPlugin(zero_stage=0)]})

@@ -46,6 +46,7 @@ READ = [
     lambda x: x[..., :5].log_softmax(-1).mean(),
     lambda x: Opaque.apply(x * 0.5).square().mean(),
     edit_then_use_a_view,
+    lambda x: x[:, :-1].stride(0) / 1000 * x.square().mean(),  # as a kernel that is given a pointer and strides
 ]
 
 

@@ -184,3 +184,17 @@ def test_a_switch_that_an_early_stage_would_never_undo_is_refused():
 
     with pytest.raises(RanksFailed, match="finally"):
         train(Job(trainer=Switching), 2, dict(pp_degree=2))
+
+
+def test_the_run_that_counts_passes_shows_the_loss_function_no_nans():
+    """On a GPU, a loss that checks its input's range would end the process."""
+    seen = []
+
+    class Watching(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            seen.append(loss := super().compute_loss(*args, **kwargs))
+            return loss
+
+    job = Job(trainer=Watching, after=lambda _: torch.stack(seen).detach())
+    ranks, _ = train(job, 2, dict(pp_degree=2))
+    assert all(rank["after"].isfinite().all() for rank in ranks)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AttentionInterface
 
 from colo_plugin.tensor_parallel.region import Mode
 from tests.training import DECODER, Job, assert_trains_like_stock, token_rows
@@ -23,6 +24,7 @@ FAMILIES = {
     "capped-logits": Job("gemma2", SHALLOW | dict(final_logit_softcapping=2.0)),
     "experts": Job("mixtral", SHALLOW | EXPERTS | dict(output_router_logits=True)),
     "gpt2": Job("gpt2", SMALL | dict(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)),
+    "mpt": Job("mpt", SMALL),
     "opt": Job("opt", SMALL | dict(ffn_dim=64, word_embed_proj_dim=48, dropout=0.0)),
     "falcon": Job("falcon", SMALL),
     "bloom": Job("bloom", SMALL),
@@ -71,3 +73,14 @@ def test_three_ranks_share_two_kv_heads_and_predict_each_row_once_in_order():
         return torch.tensor(trainer.predict(token_rows(5, seed=3, lengths=(9, 10))).predictions)
 
     assert_trains_like_stock(Job(config=SHALLOW, after=predictions), 3, tp_degree=3)
+
+
+def test_attention_that_needs_autocast_as_flash_attention_does_is_probed_under_it():
+    def attend(module, query, *args, **kwargs):
+        assert torch.is_autocast_enabled("cpu")
+        return AttentionInterface()["sdpa"](module, query, *args, **kwargs)
+
+    AttentionInterface.register("half_only", attend)
+    config = DECODER | dict(attn_implementation="half_only")
+    job = Job(config=config, args=dict(bf16=True), after=assert_all_local)
+    assert_trains_like_stock(job, 4, slack=100, tp_degree=2, pp_degree=2)

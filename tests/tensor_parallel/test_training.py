@@ -46,9 +46,10 @@ class Penalizing(Trainer):
         (Job("qwen3", SHALLOW, trainer=Penalizing), 1),
         (Job(config=SHALLOW, args=dict(label_smoothing_factor=0.1, gradient_checkpointing=True)), 1),
         (Job(config=SHALLOW, args=dict(bf16=True)), 100),
+        (Job(config=SHALLOW, args=dict(fp16=True)), 25),
         (Job(config=SHALLOW, args=dict(optim="adagrad")), 5),
     ],
-    ids=["reads-logits-and-weights", "label-smoothing-recomputed", "bf16", "other-elementwise-optimizer"],
+    ids=["reads-logits-and-weights", "label-smoothing-recomputed", "bf16", "fp16", "other-elementwise-optimizer"],
 )
 def test_trainer_options_behave_as_on_one_process(job, slack):
     assert_trains_like_stock(job, 2, slack, tp_degree=2)
@@ -84,10 +85,19 @@ def test_replicas_stay_bitwise_equal_with_dropout_a_random_collator_and_a_seed_f
     assert not torch.equal(first["draw"], second["draw"])
 
 
-def test_recomputation_replays_dropout():
-    config = SHALLOW | dict(attention_dropout=0.3)
-    _, kept = train(Job(config=config), 2, dict(tp_degree=2))
-    _, recomputed = train(Job(config=config, args=dict(gradient_checkpointing=True)), 2, dict(tp_degree=2))
+def test_replicas_draw_different_dropout_masks():
+    def after(trainer):
+        return trainer.model.train()(torch.arange(3, 9).view(1, -1)).logits.detach().clone()
+
+    (first, second), _ = train(Job(config=SHALLOW | dict(attention_dropout=0.5), after=after), 2, dict(zero_stage=1))
+    assert not torch.allclose(first["after"], second["after"])
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_recomputation_replays_dropout(sequence_parallel):
+    config, plugin = dict(n_embd=32, n_layer=2, n_head=4), dict(tp_degree=2, sequence_parallel=sequence_parallel)
+    _, kept = train(Job("gpt2", config), 2, plugin)
+    _, recomputed = train(Job("gpt2", config, args=dict(gradient_checkpointing=True)), 2, plugin)
     torch.testing.assert_close(recomputed, kept)
 
 

@@ -42,6 +42,23 @@ def test_updates_too_small_for_the_models_dtype_add_up_in_fp32_masters(dtype, pl
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2)], ids=["tp", "pp"])
+def test_an_overflow_in_one_part_of_the_model_skips_the_step_on_all(plugin):
+    def run():
+        accelerator, model, optimizer = prepare(torch.float16, plugin, lr=0.1)
+        gradients, skipped = accelerator.colo.engine.gradients, []
+        gradients.loss_scale.scale = 256.0
+        for overflows in (True, False):
+            accelerator.pipeline_step(lambda batch: model(**batch).loss, [pad(token_rows(2))] * 2)
+            if overflows and torch.distributed.get_rank():
+                gradients.store.chunks[-1].total.fill_(torch.inf)
+            optimizer.step()
+            skipped.append(optimizer.step_was_skipped)
+        return skipped
+
+    assert on_ranks(2, run) == [[True, False]] * 2
+
+
 @LAYOUTS
 def test_an_overflow_in_one_ranks_shard_skips_the_step_on_all_even_when_clamped(plugin):
     def run(overflows):
