@@ -97,6 +97,7 @@ def contenders(num_ranks):
         "colo-pp": partial(under_trainer, plugin={"pp_degree": num_ranks}),
         "torch-1f1b": speed_peers.torch_pipelining,
         **{f"colo-zero{stage}": partial(under_trainer, plugin={"zero_stage": stage}) for stage in (1, 2, 3)},
+        "colo-planner": partial(under_trainer, plugin={}),
         "fsdp2": speed_peers.fsdp2,
         **{f"deepspeed-zero{stage}": partial(speed_peers.deepspeed_zero, stage=stage) for stage in (2, 3)},
     }

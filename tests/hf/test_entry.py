@@ -125,7 +125,7 @@ def test_a_clash_with_another_sharding_tool_is_refused_with_the_other_mistakes(t
     [
         (Job(args=dict(accelerator_config=dict(even_batches=False))), dict(zero_stage=1), "even_batches=False"),
         (
-            Job(after=lambda t: t.model(torch.ones(1, 2).long(), output_attentions=True)),
+            Job(after=lambda t: t.model(torch.ones(1, 2).int(), output_attentions=True)),
             dict(tp_degree=2),
             "heads only",
         ),
