@@ -29,6 +29,7 @@ def free_port():
 
 def _main(rank, count, port, folder, job, args, kwargs):
     gc.freeze()  # or Trainer's collection would copy every inherited page
+    torch.set_num_threads(1)  # rebuilds the parent's thread pool, before loading threads can race to do so
     if count > 1:
         place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_PORT=port)
         os.environ.update({key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1")

@@ -59,7 +59,7 @@ class Engine:
             self.detour.start(
                 self.seed, self.scope.num_updates, self.num_forwards, topology.dp.index, topology.pp.index
             )
-        state = dict(is_in_forward=True, splits_sequence=has_graph, defers_logits=defers_logits)
+        state = dict(is_in_forward=True, has_graph=has_graph, defers_logits=defers_logits)
         with self.device.computing(), self.scope.setting(**state):
             try:
                 yield

@@ -19,7 +19,7 @@ class Scope:
         self.is_in_forward = False
         self.num_updates = 0
         self.defers_logits = True
-        self.splits_sequence = True  # off in a forward with no graph, since generation needs whole sequences
+        self.has_graph = True  # as the forward began; a layer may turn gradients off
         self.is_probing = False  # frozen weights join the graph too, so that it can be inspected
         self.is_dry = False  # tensor-parallel collectives are skipped, so a crash on one rank strands no other
         self.on_absent: Callable[[str], None] = lambda name: None

@@ -53,7 +53,7 @@ class Stages:
         self.num_parts, self.roots[anatomy.root] = cut.num_parts, None
         patches.undoers.append(partial(self.roots.pop, anatomy.root))
         for index, layer in enumerate(anatomy.layers):
-            # Outside gradient checkpointing, wherever that sits, so that recomputation runs the plain layer.
+            # Newer releases of transformers checkpoint inside `forward`, and older ones around it.
             patches.wrap(layer, "forward", partial(self._layer, anatomy, cut, index))
 
     def trainable(self) -> list[bool]:
@@ -82,6 +82,13 @@ class Stages:
             return forward(*args, **kwargs)
         if run is None:
             raise RuntimeError("Under a pipeline, call the model itself, as model(...), on every rank.")
+        layer = anatomy.layers[index]
+        is_recomputed = layer.training and getattr(layer, "gradient_checkpointing", False)
+        if is_recomputed and self.scope.has_graph and not torch.is_grad_enabled():
+            raise Refusal(
+                "With this release of transformers, reentrant gradient checkpointing hides a stage's output from "
+                "autograd. Set use_reentrant=False in gradient_checkpointing_kwargs, or upgrade transformers."
+            )
         own = cut.layers_of(run.part)
         if index == 0:
             run.num_started, run.is_past_layers = run.num_started + 1, False

@@ -1,4 +1,7 @@
-"""Sequence parallelism: between a layer's blocks, each rank holds only its share of the tokens."""
+"""Sequence parallelism: between a layer's blocks, each rank holds only its share of the tokens.
+
+A forward with no graph keeps whole sequences, which generation needs.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +77,7 @@ class SequenceParallel:
                 patches.set(weight, "is_partial", True)
 
     def _around(self, before: Change | None, after: Change | None, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if not self.scope.splits_sequence:
+        if not self.scope.has_graph:
             return forward(*args, **kwargs)
         if before:
             args, kwargs = _change_input(before, args, kwargs)
@@ -100,14 +103,14 @@ class SequenceParallel:
         return whole
 
     def _sum_and_scatter(self, region: LinearRegion, leave: Change, x: torch.Tensor) -> torch.Tensor:
-        if not self.scope.splits_sequence:
+        if not self.scope.has_graph:
             return leave(x)
         if region.detour:  # a dropout after the row now sees a shard too
             region.detour.branch(self.scope.tp.index)
         return _Exchange.apply(x, self._layout(x, is_whole=True), False, self.scope)
 
     def _drop_differently(self, forward: Forward, x: torch.Tensor) -> torch.Tensor:
-        if self.scope.splits_sequence:
+        if self.scope.has_graph:
             self.detour.branch(self.scope.tp.index)
         try:
             return forward(x)

@@ -27,7 +27,7 @@ class Sampler(TrainerCallback):
         self.samples = []
 
     def on_step_end(self, args, state, control, model, **_):
-        self.samples.append(greedy(model))
+        self.samples.append(greedy(model, use_cache=not args.gradient_checkpointing))  # recomputation drops a cache
 
 
 def sampling_trainer(**options):

@@ -8,7 +8,7 @@ from logging.handlers import BufferingHandler
 import pytest
 import torch
 from torch.nn import functional
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, GradientCheckpointingLayer, Trainer, TrainerCallback
 
 from colo_plugin.config import SCHEDULES
 from tests.oracle import Oracle
@@ -101,9 +101,7 @@ JOBS = {
     "router loss and unused experts": Job("mixtral", EXPERTS | dict(router_aux_loss_coef=0.1)),
     "classifier": Job(auto_class="AutoModelForSequenceClassification", rows=classified(token_rows(24))),
     "a stage frozen for a step": Job(rows=SAME_SHAPES, options=dict(callbacks=[FreezeForOneStep()])),
-    "reentrant recomputation": Job(
-        args=dict(gradient_checkpointing=True, gradient_checkpointing_kwargs=dict(use_reentrant=True))
-    ),
+    "recomputation": Job(args=dict(gradient_checkpointing=True)),
 }
 
 
@@ -198,3 +196,11 @@ def test_the_run_that_counts_passes_shows_the_loss_function_no_nans():
     job = Job(trainer=Watching, after=lambda _: torch.stack(seen).detach())
     ranks, _ = train(job, 2, dict(pp_degree=2))
     assert all(rank["after"].isfinite().all() for rank in ranks)
+
+
+def test_reentrant_recomputation_is_right_or_refused():
+    job = Job(args=dict(gradient_checkpointing=True, gradient_checkpointing_kwargs=dict(use_reentrant=True)))
+    if "__call__" in vars(GradientCheckpointingLayer):
+        assert_fails_everywhere(job, 2, "use_reentrant=False", pp_degree=2)
+    else:
+        Oracle(job).check(2, pp_degree=2)
