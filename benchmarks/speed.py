@@ -1,6 +1,6 @@
 """Step time and peak memory of each layout, beside its peers and the matmul limit, in one run.
 
-    python -m benchmarks.speed [--workload short|long] [--only NAME ...]
+    python -m benchmarks.speed [--workload short|long] [--only NAME ...] [--heads QUERIES KV]
 
 It runs in float32 on CPU ranks, or in bf16 autocast if there is a GPU for each rank.
 """
@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import statistics
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +63,7 @@ class Setup:
         return time.perf_counter()
 
 
-def under_trainer(setup, folder, plugin=None, loading=None, dp=None):
+def under_trainer(setup, folder, plugin=None):
     """The time at the end of each step."""
     ticks = []
 
@@ -70,30 +71,22 @@ def under_trainer(setup, folder, plugin=None, loading=None, dp=None):
         def on_step_end(self, *args, **kwargs):
             ticks.append(setup.now())
 
-    dp = dp or setup.num_ranks // ((plugin or {}).get("tp_degree", 1) * (plugin or {}).get("pp_degree", 1))
+    dp = setup.num_ranks // ((plugin or {}).get("tp_degree", 1) * (plugin or {}).get("pp_degree", 1))
     args = TrainingArguments(
         str(folder), use_cpu=not setup.on_gpus, bf16=setup.on_gpus, max_steps=setup.num_steps, save_strategy="no",
         per_device_train_batch_size=1, gradient_accumulation_steps=setup.num_rows // dp, report_to=[],
         ddp_find_unused_parameters=False,
     )  # fmt: skip
     extra = {} if plugin is None else {"plugins": [ColoPlugin(**plugin)]}
-    Trainer(setup.load(**loading or {}), args, train_dataset=setup.rows(), callbacks=[Clock()], **extra).train()
+    Trainer(setup.load(), args, train_dataset=setup.rows(), callbacks=[Clock()], **extra).train()
     return ticks
-
-
-def transformers_tp(setup, folder):
-    from transformers.distributed import DistributedConfig
-
-    return under_trainer(
-        setup, folder, loading={"distributed_config": DistributedConfig(tp_size=setup.num_ranks)}, dp=1
-    )
 
 
 def contenders(num_ranks):
     return {
         "ddp": under_trainer,
         "colo-tp": partial(under_trainer, plugin={"tp_degree": num_ranks}),
-        "transformers-tp": transformers_tp,
+        "transformers-tp": speed_peers.transformers_tp,
         "colo-pp": partial(under_trainer, plugin={"pp_degree": num_ranks}),
         "torch-1f1b": speed_peers.torch_pipelining,
         **{f"colo-zero{stage}": partial(under_trainer, plugin={"zero_stage": stage}) for stage in (1, 2, 3)},
@@ -120,7 +113,8 @@ def measure(train, setup, folder):
 
 
 def matmul_limit(setup, folder):
-    """Seconds a step if the ranks did nothing but the model's matmuls, with every position through the head."""
+    """Seconds a step if the ranks did nothing but the model's matmuls, at their best rate and with every position
+    through the head."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(setup.model))
     config = model.config
@@ -129,11 +123,20 @@ def matmul_limit(setup, folder):
     size, dtype = (8192, torch.bfloat16) if setup.on_gpus else (1024, torch.float32)
     left, right, out = torch.randn(3, size, size, device=setup.device, dtype=dtype)
     times = []
-    for _ in range(20):
+    for _ in range(100):
         start = setup.now()
         torch.mm(left, right, out=out)
         times.append(setup.now() - start)
-    return 6 * products * setup.length * setup.num_rows / setup.num_ranks / (2 * size**3 / statistics.median(times))
+    return 6 * products * setup.length * setup.num_rows / setup.num_ranks / (2 * size**3 / min(times))
+
+
+def save_variant(model, heads, folder):
+    """transformers' tensor parallelism needs head counts that the ranks divide. The weights are random."""
+    config = AutoConfig.from_pretrained(model)
+    config.num_attention_heads, config.num_key_value_heads = heads
+    config.head_dim = config.hidden_size // heads[0]
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
 
 
 def main():
@@ -143,12 +146,14 @@ def main():
     parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up")
     parser.add_argument("--workload", choices=WORKLOADS, default="short")
     parser.add_argument("--only", nargs="+", choices=contenders(2), default=list(contenders(2)), metavar="NAME")
+    parser.add_argument("--heads", type=int, nargs=2, metavar=("QUERIES", "KV"), help="change the model's head counts")
     args = parser.parse_args()
+    scratch, model = tempfile.TemporaryDirectory(), args.model
+    if args.heads:  # in a child, so that the ranks inherit none of its memory
+        (model,) = run_forked(1, lambda _: save_variant(args.model, args.heads, scratch.name), 600)
     length, num_rows, labelled = WORKLOADS[args.workload]
     num_rows = -(-num_rows // args.ranks) * args.ranks
-    setup = Setup(
-        args.model, args.ranks, args.steps, length, num_rows, labelled, torch.cuda.device_count() >= args.ranks
-    )
+    setup = Setup(model, args.ranks, args.steps, length, num_rows, labelled, torch.cuda.device_count() >= args.ranks)
     limit = max(run_forked(args.ranks, partial(matmul_limit, setup), 300))
     print(f"{args.model}, {num_rows} x {length} tokens a step. The matmul limit is {limit:.2f} s.\n")
     print("| Run | s a step | Share of the limit | Peak MiB by rank |\n|---|---|---|---|", flush=True)

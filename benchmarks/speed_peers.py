@@ -26,6 +26,25 @@ def steps_of(setup, share=True):
         yield [torch.stack([row[key] for row in step]).to(setup.device) for key in ("input_ids", "labels")]
 
 
+def transformers_tp(setup, folder):
+    from transformers.distributed import DistributedConfig
+
+    connect(setup)
+    model, ticks = setup.load(distributed_config=DistributedConfig(tp_size=setup.num_ranks)).train(), []
+    # A fused step cannot mix split and whole weights in one group.
+    kinds = {type(parameter) for parameter in model.parameters()}
+    optimizer = adamw([{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds])
+    for ids, labels in steps_of(setup, share=False):
+        for index in range(len(ids)):
+            with setup.autocast():
+                loss = model(ids[index, None], labels=labels[index, None], use_cache=False).loss
+            (loss / len(ids)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ticks.append(setup.now())
+    return ticks
+
+
 def fsdp2(setup, folder):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 

@@ -18,6 +18,7 @@ from colo_plugin.comm.window import Window
 T = TypeVar("T")
 Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
+COMBINE: dict[Any, Callable[..., torch.Tensor]] = {SUM: torch.add, MAX: torch.maximum}
 SHARED_MEMORY = "/dev/shm"
 
 
@@ -127,7 +128,7 @@ class Group:
         return self._start(
             name,
             tensor,
-            lambda window: window.all_reduce(tensor, {SUM: torch.add, MAX: torch.maximum}[op]),
+            lambda window: window.all_reduce(tensor, COMBINE[op]),
             lambda: dist.all_reduce(tensor, op, handle, async_op=True),
         )
 
