@@ -15,7 +15,12 @@ from colo_plugin.ops.weight import Weight
 Transform = Callable[[torch.Tensor], torch.Tensor]
 BLOCK_ELEMENTS = 2**22
 SMALLEST_BLOCK = 2048  # narrower matmuls waste a GPU
-KEPT_ELEMENTS = 2**23  # logits up to this size are kept for backward; larger ones are computed again
+KEPT_ELEMENTS = 2**26
+
+
+def keeps_logits(num_logits: int, offloads: bool) -> bool:
+    """Otherwise backward computes them again. Under offloading, their room is better spent on weights."""
+    return num_logits <= (KEPT_ELEMENTS // 8 if offloads else KEPT_ELEMENTS)
 
 
 def fused_cross_entropy(
@@ -74,7 +79,8 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         weight, tp = head.weight, head.weight.scope.tp
         matrix, (columns, is_here) = weight.local(), local_ids(target, weight)
-        keeps = any(ctx.needs_input_grad) and len(hidden) * len(matrix) <= KEPT_ELEMENTS
+        assert weight.home is not None
+        keeps = any(ctx.needs_input_grad) and keeps_logits(len(hidden) * len(matrix), weight.home.offloads)
         _reserve(weight, hidden, keeps)
         totals = hidden.new_zeros(tp.size if weight.split else 1, 2, len(hidden), dtype=torch.float32)
         log_sum, picked = totals[tp.index if weight.split else 0]
@@ -109,7 +115,8 @@ class _CrossEntropy(torch.autograd.Function):
                 with torch.enable_grad():
                     logits = _finish(raw, ctx.transforms)
                 index, is_inside = _targets_in(block, columns, is_here)
-                slope = (logits - log_sum.unsqueeze(1)).exp_().scatter_add_(1, index, -is_inside.unsqueeze(1).float())
+                slope = logits.clone() if ctx.transforms else logits.detach()  # a transform may have saved its result
+                slope.sub_(log_sum.unsqueeze(1)).exp_().scatter_add_(1, index, -is_inside.unsqueeze(1).float())
                 slope *= grad.unsqueeze(1)
                 if logits is not raw:
                     (slope,) = torch.autograd.grad(logits, raw, slope)

@@ -18,6 +18,8 @@ from colo_plugin.tensor.layout import Layout, ProcessMesh, Replicate, Shard
 
 
 class Home(Protocol):
+    offloads: bool
+
     def read(self, weight: Weight) -> torch.Tensor:
         """The local values, on the device."""
 

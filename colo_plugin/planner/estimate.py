@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from colo_plugin.config import Settings
-from colo_plugin.ops.cross_entropy import BLOCK_ELEMENTS, KEPT_ELEMENTS, SMALLEST_BLOCK
+from colo_plugin.ops.cross_entropy import BLOCK_ELEMENTS, SMALLEST_BLOCK, keeps_logits
 from colo_plugin.pipeline.cut import Cut, cut_layers
 from colo_plugin.pipeline.schedule import ORDERS, idle_share, most_held
 from colo_plugin.planner.inputs import Hardware, Workload
@@ -97,7 +97,8 @@ class Estimator:
             rows = max(int(work.num_tokens * work.labelled_share), 1)
             logits = rows * shape.vocabulary
             block = min(max(BLOCK_ELEMENTS, rows * SMALLEST_BLOCK), logits)
-            passing = max(passing, 4 * (2 * block + (logits if logits <= KEPT_ELEMENTS else block)) + 2 * boundary)
+            held = logits if keeps_logits(logits, settings.offloads) else block
+            passing = max(passing, 4 * (2 * block + held) + 2 * boundary)
             kept += 4 * boundary
         if settings.pp > 1:
             order = ORDERS[schedule](
