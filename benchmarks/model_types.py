@@ -6,6 +6,7 @@ Results are kept in RESULTS.json as they come. With no types named, it goes on w
 """
 
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -50,7 +51,7 @@ def print_table(results):
     rows = {}
     for name, verdicts in sorted(results.items()):
         reasons = {
-            detail.split(" Use ")[0]
+            re.split(r" Use\b", detail)[0]
             for outcome, detail, _ in verdicts.values()
             if outcome in ("refused", "failed", "WRONG")
         }

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from colo_plugin.comm.group import Group, world_rank, world_size
 
+SMALLEST_SLOT, LARGEST_SLOT = 2**13, 2**21  # bytes; larger ones fall out of the cache
+
 
 @contextmanager
 def _unbound() -> Iterator[None]:
@@ -30,6 +32,7 @@ class Topology:
     def __init__(self, tp: int, pp: int, device: torch.device, timeout: timedelta) -> None:
         self.device, self.timeout = device, timeout
         self.groups: list[Group] = []
+        self.slot_bytes = SMALLEST_SLOT
         self.grid = grid = torch.arange(world_size()).view(pp, -1, tp)
         self.world = self._make("world", grid.view(1, -1))
         self.tp = self._make("tensor-parallel", grid.flatten(0, 1))
@@ -46,6 +49,22 @@ class Topology:
         if key not in self._tied:
             self._tied[key] = self._join("tied-weight", self.grid[list(key)].flatten(1).T)
         return self._tied[key]
+
+    def widen_windows(self, num_elements: int) -> None:
+        """On CPU ranks they carry model data, and each grows to about 3% of the fp32 weights. Every rank calls it.
+
+        With GPUs they carry only decisions, and NCCL needs the shared memory.
+        """
+        size = max(self.tp.size, self.dp.size, 2)  # a tied weight's group has two ranks
+        slot_bytes = min(2 ** (num_elements // 32 // size).bit_length(), LARGEST_SLOT)
+        if self.device.type == "cpu" and slot_bytes > self.slot_bytes:
+            self.slot_bytes = slot_bytes
+            self._open_window(self.tp)
+            self._open_window(self.dp)
+
+    def _open_window(self, group: Group) -> None:
+        if group.size > 1:
+            group.open_window(self.slot_bytes, self.timeout.total_seconds())
 
     def _make(self, name: str, rows: torch.Tensor) -> Group:
         group = self._join(name, rows)
@@ -66,7 +85,5 @@ class Topology:
             # NCCL builds a communicator at its first use, which must involve all of its ranks.
             mine.broadcast(torch.zeros(1, device=self.device))
             self.groups.append(mine)
-        if mine and mine.size > 1:
-            # With GPUs it carries only decisions, and NCCL needs the shared memory.
-            mine.open_window(2**21 if self.device.type == "cpu" else 2**13, self.timeout.total_seconds())
+            self._open_window(mine)
         return mine

@@ -19,7 +19,7 @@ from colo_plugin.engine import probes
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.adoption import HOW_TO_READ, adopt_weights, publish, tune_linears
-from colo_plugin.ops.anatomy import Anatomy, is_within, lineage
+from colo_plugin.ops.anatomy import Anatomy, count_elements, is_within, lineage
 from colo_plugin.ops.patches import Patches
 from colo_plugin.ops.weight import weights_of
 from colo_plugin.pipeline.cut import Cut, cut_layers, holders, pipeline_problems
@@ -35,6 +35,7 @@ class ShardedModel:
         settings, topology = engine.settings, engine.topology
         refuse(pipeline_problems(anatomy, settings))
         make_replicas_equal(self.root, topology.world)
+        topology.widen_windows(count_elements(self.root))
         plan = plan_tensor_parallel(anatomy, settings.tp)
         self.cut = cut_layers(anatomy, settings) if settings.pp > 1 else Cut((0, len(anatomy.layers)), 1)
         self.weights = adopt_weights(anatomy, plan.splits, engine.scope, self.patches)

@@ -1,12 +1,14 @@
 import os
 import random
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 
 from colo_plugin.comm import group as group_module
 from colo_plugin.comm.group import MAX, CommunicationError, Group
+from colo_plugin.comm.topology import Topology
 from tests.ranks import on_connected_ranks
 
 
@@ -76,3 +78,19 @@ def test_a_peers_fault_is_an_error_that_names_the_operation(fault, cause):
         torch.distributed.barrier()
 
     on_connected_ranks(2, job)
+
+
+def test_windows_stay_small_beside_the_model():
+    def job():
+        topology, totals = Topology(1, 1, torch.device("cpu"), timedelta(seconds=30)), []
+        for num_elements in (10**6, 10**5, 10**10):
+            topology.widen_windows(num_elements)
+            values = torch.ones(10**5)
+            topology.dp.all_reduce(values).wait()
+            assert values.eq(2).all()
+            totals.append(sum(group.window.slots.nbytes for group in topology.groups if group.window))
+        return totals
+
+    for small, smaller, large in on_connected_ranks(2, job):
+        assert small == smaller <= 0.04 * 4 * 10**6
+        assert 2**23 <= large <= 2**23 + 2**16
