@@ -118,6 +118,7 @@ def launch(job, folder, layout, kill=None):
         trainer.train(resume_from_checkpoint=last_step(folder) > 0)
         trainer.save_model(folder / "final")
 
+    (folder / "output.txt").write_text("")
     on_ranks(layout[0], rank)
 
 
@@ -138,8 +139,11 @@ def survive(job, folder, seeds):
         assert errors.pop(victim) == f"exit {-signal.SIGKILL}", (kill, layout, errors)
         slowest = max(slowest, time.monotonic() - float(kill.log.read_text()))
         assert len(errors) == layout[0] - 1, (kill, layout, errors)
-        for text in errors.values():
-            assert f"rank {victim} died" in text, (kill, layout, text)
+        output = (folder / "output.txt").read_text()
+        for rank, text in errors.items():
+            if text == "exit 1":  # it was blocked, so the watchdog printed the cause and ended it
+                text = output.partition(f"Rank {rank} stops.")[2].partition("\n")[0]
+            assert f"rank {victim} died" in text, (kill, layout, text, output)
         # The launch finished one save before the kill, and perhaps the next one's rename.
         assert last_step(folder) in range(before + 1, before + 2 + kill.is_in_save), (kill, layout, before)
     launch(job, folder, random.Random(seeds[0] + 0.5).choice([other for other in LAYOUTS if other != layout]))
