@@ -115,8 +115,9 @@ class _CrossEntropy(torch.autograd.Function):
                 with torch.enable_grad():
                     logits = _finish(raw, ctx.transforms)
                 index, is_inside = _targets_in(block, columns, is_here)
-                slope = logits.clone() if ctx.transforms else logits.detach()  # a transform may have saved its result
-                slope.sub_(log_sum.unsqueeze(1)).exp_().scatter_add_(1, index, -is_inside.unsqueeze(1).float())
+                reused = None if ctx.transforms else logits.detach()  # a transform may have saved its result
+                slope = torch.sub(logits, log_sum.unsqueeze(1), out=reused)
+                slope.exp_().scatter_add_(1, index, -is_inside.unsqueeze(1).float())
                 slope *= grad.unsqueeze(1)
                 if logits is not raw:
                     (slope,) = torch.autograd.grad(logits, raw, slope)
