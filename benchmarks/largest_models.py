@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from colo_plugin.config import Settings
-from colo_plugin.hf.anatomy import describe
+from colo_plugin.hf.models.structure import describe
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.inputs import Hardware, Workload, gpu_rates
 from colo_plugin.planner.search import estimate_layouts

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from colo_plugin.hf.parity import DEFAULT_LAYOUTS, Outcome, Verdict, check_config
+from colo_plugin.check.parity import DEFAULT_LAYOUTS, Outcome, Verdict, check_config
 
 MOST_SHARE = 0.8  # a rank that holds more of the weights than this does not count as sharded
 # Some default configs leave out what every published one gives.

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from colo_plugin import ColoPlugin
-from colo_plugin.hf.forking import run_forked
+from colo_plugin.check.forking import run_forked
 
 LENGTH, VOCABULARY = 192, 4000
 SIZES = dict(vocab_size=VOCABULARY, hidden_size=192, num_hidden_layers=4, num_attention_heads=6, pad_token_id=0)

@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 
 from benchmarks import speed_peers
 from colo_plugin import ColoPlugin
-from colo_plugin.hf.forking import RankFailed, run_forked
+from colo_plugin.check.forking import RankFailed, run_forked
 
 # Tokens a row, rows a step, and the labelled share, which for "short" is that of GSM8K's answers.
 WORKLOADS = {"short": (128, 8, 0.46), "long": (1024, 4, 1.0)}

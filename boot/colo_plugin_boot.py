@@ -39,9 +39,9 @@ class AfterImport:
 
 
 if os.environ.get("COLO_PLUGIN_HOOK") != "0":
-    _patchers = {"accelerate.commands.launch": "colo_plugin.hf.launch"}
+    _patchers = {"accelerate.commands.launch": "colo_plugin.hf.bootstrap.launch"}
     if "COLO_PLUGIN_CONFIG" in os.environ:
-        _patchers["accelerate.accelerator"] = "colo_plugin.hf.entry"
-        _patchers["transformers.trainer"] = "colo_plugin.hf.entry"
-        _patchers["transformers.core_model_loading"] = "colo_plugin.hf.loading"
+        _patchers["accelerate.accelerator"] = "colo_plugin.hf.bootstrap.entry"
+        _patchers["transformers.trainer"] = "colo_plugin.hf.bootstrap.entry"
+        _patchers["transformers.core_model_loading"] = "colo_plugin.hf.bootstrap.loading"
     sys.meta_path.insert(0, AfterImport(_patchers))

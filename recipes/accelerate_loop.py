@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import get_linear_schedule_with_warmup
 
-from colo_plugin import ColoPlugin
+from colo_plugin import ColoPlugin, recipe
 from colo_plugin.data import Collator, DataArguments, load_supervised
-from colo_plugin.hf import recipe
 
 
 @dataclass

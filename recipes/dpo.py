@@ -5,9 +5,8 @@ accelerate launch --config configs/colo.yaml recipes/dpo.py --model NAME --data 
 
 from trl import DPOConfig, DPOTrainer
 
-from colo_plugin import ColoPlugin
+from colo_plugin import ColoPlugin, recipe
 from colo_plugin.data import DataArguments, load_preferences
-from colo_plugin.hf import recipe
 
 DEFAULTS = dict(
     output_dir="out/dpo",

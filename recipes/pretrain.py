@@ -5,9 +5,8 @@ accelerate launch --config configs/colo.yaml recipes/pretrain.py --model NAME --
 
 from transformers import Trainer, TrainingArguments
 
-from colo_plugin import ColoPlugin
+from colo_plugin import ColoPlugin, recipe
 from colo_plugin.data import Collator, DataArguments, load_packed
-from colo_plugin.hf import recipe
 
 DEFAULTS = dict(
     output_dir="out/pretrain",

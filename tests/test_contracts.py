@@ -14,12 +14,12 @@ from transformers.utils import output_capturing
 from trl import DPOTrainer
 
 from colo_plugin.config import Settings
-from colo_plugin.hf.accelerator import ColoAccelerator
-from colo_plugin.hf.anatomy import describe
-from colo_plugin.hf.checkpointing import Checkpointing
-from colo_plugin.hf.saving import is_peft
-from colo_plugin.hf.stepping import ColoOptimizer, ColoScheduler
-from colo_plugin.hf.trainer import ColoTrainer
+from colo_plugin.hf.accelerator.accelerator import ColoAccelerator
+from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
+from colo_plugin.hf.models.saving import is_peft
+from colo_plugin.hf.models.structure import describe
+from colo_plugin.hf.trainer.checkpointing import Checkpointing
+from colo_plugin.hf.trainer.trainer import ColoTrainer
 
 OVERRIDES = sorted(
     name

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers import AutoConfig, Trainer, TrainingArguments
 
-import colo_plugin.hf.trainer  # noqa: F401  (imported once, before any fork)
+import colo_plugin.hf.trainer.trainer  # noqa: F401  (imported once, before any fork)
 from colo_plugin import ColoPlugin
 from tests.ranks import RanksFailed, on_ranks
 

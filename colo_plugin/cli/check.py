@@ -13,9 +13,9 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import torch
 from transformers import AutoConfig
 
+from colo_plugin.check.parity import DEFAULT_LAYOUTS, Outcome, check_config
 from colo_plugin.config import read_settings, refuse
-from colo_plugin.hf.launch import read_launch_file
-from colo_plugin.hf.parity import DEFAULT_LAYOUTS, Outcome, check_config
+from colo_plugin.hf.bootstrap.launch import read_launch_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoConfig
 
+from colo_plugin.check.miniature import build_model
 from colo_plugin.config import Settings, format_bytes, parse_bytes
-from colo_plugin.hf.anatomy import describe
-from colo_plugin.hf.miniature import build_model
+from colo_plugin.hf.models.structure import describe
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.ops.anatomy import Anatomy, count_elements
 from colo_plugin.planner.estimate import Estimate

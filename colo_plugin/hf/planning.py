@@ -14,8 +14,8 @@ from torch import nn
 from colo_plugin.comm.group import Group, world_size
 from colo_plugin.config import Settings, format_bytes, refuse
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
-from colo_plugin.hf.anatomy import describe, pretrained_within
-from colo_plugin.hf.job import Job, ranks_per_machine
+from colo_plugin.hf.models.structure import describe, pretrained_within
+from colo_plugin.hf.session import Job, ranks_per_machine
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import CPU_RATES, Hardware, Workload, gpu_rates

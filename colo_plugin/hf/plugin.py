@@ -10,8 +10,8 @@ import transformers.trainer
 from torch import nn
 
 from colo_plugin.config import launch_section, read_settings
-from colo_plugin.hf import entry
-from colo_plugin.hf.loading import lazy_loading
+from colo_plugin.hf.bootstrap import entry
+from colo_plugin.hf.bootstrap.loading import lazy_loading
 
 __all__ = ["ColoPlugin", "gather_model", "lazy_loading"]
 Model = TypeVar("Model", bound=nn.Module)

@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 from benchmarks import fault_run
 from colo_plugin.checkpoint import folders
 from colo_plugin.comm import watchdog
-from colo_plugin.hf import saving
+from colo_plugin.hf.models import saving
 from tests.ranks import RanksFailed, free_port, on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, train
 

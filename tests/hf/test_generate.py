@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from transformers import Trainer, TrainerCallback
 
 from colo_plugin import ColoPlugin
-from colo_plugin.hf import saving
+from colo_plugin.hf.models import saving
 from tests.oracle import Oracle, each_layout
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import Job, train

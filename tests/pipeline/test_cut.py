@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from colo_plugin.config import Settings
-from colo_plugin.hf.anatomy import describe
+from colo_plugin.hf.models.structure import describe
 from colo_plugin.pipeline.cut import balance, cut_layers, holders, pipeline_problems
 from tests.training import DECODER
 

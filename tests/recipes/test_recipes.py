@@ -17,9 +17,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from trl import DPOTrainer  # noqa: F401  (imported once, before any fork)
 
+from colo_plugin import recipe
 from colo_plugin.config import ENVIRONMENT_VARIABLE
 from colo_plugin.data import Collator, DataArguments, load_packed, load_supervised
-from colo_plugin.hf import recipe
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights
 

@@ -17,8 +17,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from colo_plugin.checkpoint import files, folders
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf import saving
-from colo_plugin.hf.job import Job
+from colo_plugin.hf.models import saving
+from colo_plugin.hf.session import Job
 from colo_plugin.ops.patches import Patches
 
 logger = logging.getLogger("colo_plugin")

@@ -17,8 +17,8 @@ from colo_plugin.comm.watchdog import Watchdog
 from colo_plugin.config import Settings, refuse
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.model import ShardedModel
-from colo_plugin.hf import model_methods
-from colo_plugin.hf.anatomy import describe, model_problems, pretrained_within
+from colo_plugin.hf.models import methods
+from colo_plugin.hf.models.structure import describe, model_problems, pretrained_within
 
 
 def launched_processes() -> int:
@@ -77,7 +77,7 @@ class Job:
             refuse(model_problems(model, self.settings))
             self.models[model] = sharded = ShardedModel(describe(model, self.settings), engine)
             sharded.patches.set(model, "_colo_release", partial(self._release, model))
-            model_methods.install(sharded, pretrained_within(model))
+            methods.install(sharded, pretrained_within(model))
         return self.models[model]
 
     def _release(self, model: nn.Module) -> None:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import output_capturing
 
 from colo_plugin.config import Settings
-from colo_plugin.hf.families import styles_for
+from colo_plugin.hf.models.families import styles_for
 from colo_plugin.ops.anatomy import Anatomy, is_linear
 from colo_plugin.pipeline.cut import pipeline_problems
 from colo_plugin.tensor_parallel.plan import matches

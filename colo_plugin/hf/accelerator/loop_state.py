@@ -11,7 +11,7 @@ from typing import Any
 
 from colo_plugin.checkpoint import folders
 from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_torch
-from colo_plugin.hf import saving
+from colo_plugin.hf.models import saving
 
 # What an earlier save, by the plugin or by stock accelerate, may have left in the same folder.
 _STATE_FILES = (

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-import colo_plugin.hf.trainer  # noqa: F401  (once, before any fork)
-from colo_plugin.hf.forking import RankFailed, run_forked
-from colo_plugin.hf.miniature import VOCABULARY, build_model, shrink_config
+import colo_plugin.hf.trainer.trainer  # noqa: F401  (once, before any fork)
+from colo_plugin.check.forking import RankFailed, run_forked
+from colo_plugin.check.miniature import VOCABULARY, build_model, shrink_config
 from colo_plugin.hf.plugin import ColoPlugin, gather_model
 from colo_plugin.ops.anatomy import count_elements
 from colo_plugin.tensor_parallel.region import Mode

@@ -23,7 +23,7 @@ from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json
 from colo_plugin.comm.group import CommunicationError, Group, world_rank
 from colo_plugin.comm.topology import Topology
 from colo_plugin.engine.model import ShardedModel
-from colo_plugin.hf.loading import lazy_loading
+from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
 logger = logging.getLogger("colo_plugin")

@@ -14,12 +14,14 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from colo_plugin.config import refuse
-from colo_plugin.hf import batches, planning, trl_support
-from colo_plugin.hf.accelerator import connect_cpu_ranks, rival_problems
-from colo_plugin.hf.anatomy import model_problems
-from colo_plugin.hf.callbacks import MemoryCallback, StopSignal, announce
-from colo_plugin.hf.checkpointing import Checkpointing
-from colo_plugin.hf.job import Job, launched_processes
+from colo_plugin.hf import planning
+from colo_plugin.hf.accelerator import batches
+from colo_plugin.hf.accelerator.accelerator import connect_cpu_ranks, rival_problems
+from colo_plugin.hf.models.structure import model_problems
+from colo_plugin.hf.session import Job, launched_processes
+from colo_plugin.hf.trainer import trl_support
+from colo_plugin.hf.trainer.callbacks import MemoryCallback, StopSignal, announce
+from colo_plugin.hf.trainer.checkpointing import Checkpointing
 
 logger = logging.getLogger("colo_plugin")
 _SHARED_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")

@@ -20,9 +20,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from colo_plugin.config import Settings, refuse
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf import batches, loop_state, planning, saving
-from colo_plugin.hf.job import Job, launched_processes
-from colo_plugin.hf.stepping import ColoOptimizer, ColoScheduler
+from colo_plugin.hf import planning
+from colo_plugin.hf.accelerator import batches, loop_state
+from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
+from colo_plugin.hf.models import saving
+from colo_plugin.hf.session import Job, launched_processes
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

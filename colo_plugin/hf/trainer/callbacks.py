@@ -23,7 +23,7 @@ from colo_plugin.checkpoint.files import write_json
 from colo_plugin.config import format_bytes
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
-from colo_plugin.hf.job import Job
+from colo_plugin.hf.session import Job
 from colo_plugin.memory.device import Kind, Place
 from colo_plugin.pipeline.schedule import idle_share
 from colo_plugin.tensor_parallel.region import Mode

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.model import ShardedModel
-from colo_plugin.hf import saving
+from colo_plugin.hf.models import saving
 from colo_plugin.ops.randomness import Detour
 
 _NEED_WHOLE_WEIGHTS = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "resize_token_embeddings")

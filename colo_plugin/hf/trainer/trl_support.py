@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from colo_plugin.hf.job import launched_processes
+from colo_plugin.hf.session import launched_processes
 
 
 def keep_loading_off_the_device(arguments: Any, is_given_a_name: bool) -> None:

@@ -1,0 +1,1 @@
+"""`colo check`: a small copy of a model, trained with and without the plugin. Internal."""

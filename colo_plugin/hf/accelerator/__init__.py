@@ -1,0 +1,1 @@
+"""The mixin for `accelerate.Accelerator`."""

@@ -1,0 +1,1 @@
+"""What runs as the launcher and the libraries are imported, before any model exists."""

@@ -1,0 +1,69 @@
+"""Gives `Trainer` and `Accelerator` a `plugins=` argument. Only instances that use the plugin change class.
+
+It is imported while those libraries may be half imported, so it imports nothing of theirs until it is called.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from colo_plugin.config import launch_section
+
+
+def patch(module: ModuleType) -> None:
+    base: Any = module.Trainer if module.__name__.startswith("transformers") else module.Accelerator
+    if "_colo_base" in vars(base):
+        return
+    base._colo_base = base
+    pending = [base]
+    while pending:
+        _accept_plugins(kind := pending.pop())
+        pending += kind.__subclasses__()
+
+    def accept_in_later_subclass(kind: type, **kwargs: Any) -> None:
+        super(base, kind).__init_subclass__(**kwargs)
+        _accept_plugins(kind)
+
+    base.__init_subclass__ = classmethod(accept_in_later_subclass)
+
+
+def _accept_plugins(kind: Any) -> None:
+    if (init := vars(kind).get("__init__")) is None or vars(kind).get("_colo_is_mixin"):
+        return
+
+    @functools.wraps(init)
+    def init_with_plugins(self: Any, /, *args: Any, plugins: Any = None, **kwargs: Any) -> None:
+        if not hasattr(self, "_colo_plugin") and (plugin := _pick(plugins)):
+            self._colo_plugin = plugin
+            self.__class__ = _with_mixin(self.__class__)
+            self._colo_before_init(args, kwargs)
+        init(self, *args, **kwargs)
+        if kind is kind._colo_base and hasattr(self, "_colo_plugin"):
+            self._colo_after_init()
+
+    kind.__init__ = init_with_plugins
+
+
+def _pick(plugins: Any) -> Any:
+    if not plugins and launch_section() is None:
+        return None
+    from colo_plugin.hf.plugin import ColoPlugin
+
+    if not plugins:
+        return ColoPlugin()
+    if not isinstance(plugins, list | tuple) or len(plugins) != 1 or not isinstance(plugins[0], ColoPlugin):
+        raise TypeError(f"plugins must be a list of one ColoPlugin, such as [ColoPlugin()], not {plugins!r}.")
+    return plugins[0]
+
+
+@functools.cache
+def _with_mixin(kind: Any) -> type:
+    """The mixin sits just above the library's class, so a subclass's overrides still run first."""
+    if kind._colo_base.__name__ == "Trainer":
+        from colo_plugin.hf.trainer.trainer import ColoTrainer as Mixin
+    else:
+        from colo_plugin.hf.accelerator.accelerator import ColoAccelerator as Mixin
+    bases = (Mixin,) if kind is kind._colo_base else (kind, Mixin)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})

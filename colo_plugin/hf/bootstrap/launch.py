@@ -1,0 +1,98 @@
+"""Teaches `accelerate launch` the `--config` flag and the `colo:` section. Other launches run as they always did."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, read_settings, refuse, unknown_key_problem
+
+_RIVALS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "use_megatron_lm": "MEGATRON_LM"}
+_LEGACY_KEYS = ("fp16", "dynamo_backend")
+
+
+def patch(launch: Any) -> None:
+    make_parser, run = launch.launch_command_parser, launch.launch_command
+
+    @functools.wraps(make_parser)
+    def launch_command_parser(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
+        parser = make_parser(*args, **kwargs)
+        parser.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
+        return parser
+
+    @functools.wraps(run)
+    def launch_command(args: argparse.Namespace) -> Any:
+        content = read_launch_file(args.config_file or launch.default_config_file)
+        if "colo" not in content:
+            return run(args)
+        try:
+            _take_over(content, args)
+        except Refusal as refusal:
+            raise SystemExit(str(refusal)) from None
+        with tempfile.TemporaryDirectory() as folder:
+            args.config_file = os.path.join(folder, "accelerate.yaml")
+            Path(args.config_file).write_text(yaml.safe_dump(content))
+            try:
+                return run(args)
+            except (ChildFailedError, subprocess.CalledProcessError) as error:
+                raise _brief_exit(error) from None
+
+    launch.launch_command_parser, launch.launch_command = launch_command_parser, launch_command
+
+
+def _brief_exit(error: ChildFailedError | subprocess.CalledProcessError) -> SystemExit:
+    """The launcher's own traceback would bury the rank's message."""
+    if isinstance(error, ChildFailedError):
+        rank, failure = error.get_first_failure()
+        status = failure.exitcode
+    else:
+        rank, status = 0, error.returncode
+    how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}; its message is above"
+    print(f"[colo] Rank {rank} {how}.", file=sys.stderr)
+    return SystemExit(128 - status if status < 0 else status)
+
+
+def read_launch_file(path: str | Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}  # accelerate reports it
+    return content if isinstance(content, dict) else {}
+
+
+def _take_over(content: dict[str, Any], args: argparse.Namespace) -> None:
+    """Check the file, hand the section to the ranks, and make the rest a launch that starts real ranks."""
+    from accelerate.commands.config.config_args import ClusterConfig
+
+    section = content.pop("colo") or {}
+    known = [field.name for field in dataclasses.fields(ClusterConfig)]
+    problems = [unknown_key_problem(key, [*known, "colo"]) for key in content if key not in (*known, *_LEGACY_KEYS)]
+    if not isinstance(section, dict):
+        refuse([*problems, f"colo: must hold indented settings such as 'tp_degree: 2', not {section!r}."])
+    problems += read_settings(section)[1]
+    for flag, name in _RIVALS.items():
+        if getattr(args, flag, False) or str(content.get("distributed_type")).upper() == name:
+            problems.append(f"{name} and the colo: section both shard the model. Remove one; zero_stage replaces it.")
+    num_gpus = torch.cuda.device_count()
+    count = args.num_processes or content.setdefault("num_processes", max(num_gpus, 1))
+    if type(count) is not int or count < 1:
+        problems.append(f"num_processes: {count!r} is not valid. Give the number of ranks on all machines together.")
+    refuse(problems)
+    # Only MULTI_GPU starts connected ranks. Told to use the CPU in this way, they connect over gloo.
+    if not num_gpus or args.cpu or content.get("use_cpu") or content.get("distributed_type") == "MULTI_CPU":
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        args.cpu = content["use_cpu"] = count == 1
+    content["distributed_type"] = "MULTI_GPU" if count > 1 else "NO"
+    os.environ[ENVIRONMENT_VARIABLE] = json.dumps(section)
