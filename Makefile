@@ -10,8 +10,10 @@ $(VENV)/ready: pyproject.toml constraints.txt boot/colo_plugin_boot.py
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]" $(PINS)
 	touch $@
 
+# Two ranks need two GPUs, or none. A machine with one GPU runs one rank on it.
 demo: $(VENV)/ready
-	$(BIN)/accelerate launch --config configs/colo.yaml recipes/finetune.py
+	config=$$($(BIN)/python -c 'import torch; print("auto" if torch.cuda.device_count() == 1 else "colo")') && \
+	$(BIN)/accelerate launch --config configs/$$config.yaml recipes/finetune.py
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q
