@@ -1,5 +1,6 @@
-# Two ranks that each hold half of every layer. They use two GPUs if there are GPUs, and the CPU otherwise.
+# Two ranks that each hold half of every layer. They use two GPUs, or the CPU on a machine with none.
 #   accelerate launch --config configs/colo.yaml recipes/finetune.py
+# With one GPU, use auto.yaml, or put --cpu before the script.
 # Any key of accelerate's own file may stand next to the `colo:` section.
 num_processes: 2
 colo:

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from colo_plugin.config import launch_section, read_settings
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def launched(*arguments):
+def launched(*arguments, num_gpus=16):
     """The machines, the ranks on each, torchrun's arguments and the plugin's settings."""
     found = []
 
@@ -25,14 +26,17 @@ def launched(*arguments):
             (int(args.nnodes.split(":")[0]), int(args.nproc_per_node)) if hasattr(args, "nnodes") else (1, 1)
         )
         assert problems + settings.layout_problems(machines * each, each) == []
+        args.on_cpu = os.environ.get("ACCELERATE_USE_CPU") == "true"
         found.append((machines, each, args, settings))
 
     with (
         mock.patch.dict(os.environ),
+        mock.patch.object(torch.cuda, "device_count", return_value=num_gpus),
         mock.patch.object(torch.distributed.run, "run", record),
         mock.patch.object(launch, "simple_launcher", record),
         mock.patch("accelerate.utils.launch.is_port_in_use", return_value=False),
     ):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         launch.launch_command(launch.launch_command_parser().parse_args(list(map(str, arguments))))
     (result,) = found
     return result
@@ -65,3 +69,55 @@ def test_the_slurm_script_gives_each_machine_its_rank_and_keeps_arguments_whole(
         assert (machines, each, args.node_rank, settings.tp) == (2, 16, number, 8)
         assert "localhost" in (args.master_addr, args.rdzv_endpoint.partition(":")[0])
         assert args.training_script_args == ["--data", "my rows.csv"]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "num_gpus", "phrases"),
+    [
+        ("num_processes: 2", [], 1, ["2 ranks have only 1 GPU.", "num_processes: 1", "--cpu"]),
+        ("num_processes: 1", ["--num_processes", 4], 2, ["4 ranks have only 2 GPUs"]),
+        ("num_processes: 16\nnum_machines: 2", [], 4, ["8 ranks have only 4 GPUs", "num_processes: 8"]),
+        ("num_processes: 16\nnum_machines: 4", ["--num_machines", 2], 4, ["8 ranks have only 4 GPUs"]),
+        ("num_processes: 2\ngpu_ids: 0", [], 8, ["only 1 GPU."]),
+        ("num_processes: 4\ngpu_ids: all", ["--gpu_ids", "2,3"], 8, ["only 2 GPUs"]),
+        ("num_processes: 2\ngpu_ids: 0,1", [], 1, ["only 1 GPU."]),
+        ("num_processes: 2\nnum_machines: 0", [], 2, ["num_machines: 0 is not valid"]),
+    ],
+)
+def test_more_ranks_than_gpus_are_refused_before_any_starts(text, flags, num_gpus, phrases, tmp_path):
+    (tmp_path / "colo.yaml").write_text(f"{text}\ncolo: {{}}")
+    with pytest.raises(SystemExit) as refusal:
+        launched("--config", tmp_path / "colo.yaml", *flags, "train.py", num_gpus=num_gpus)
+    assert [phrase for phrase in phrases if phrase not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "num_gpus", "num_ranks", "on_cpu"),
+    [
+        ("num_processes: 2", [], 0, 2, True),
+        ("num_processes: 2", ["--cpu"], 1, 2, True),
+        ("num_processes: 2\nuse_cpu: true", [], 1, 2, True),
+        ("num_processes: 2", [], 2, 2, False),
+        ("num_processes: 4\nnum_machines: 2\nmachine_rank: 0", [], 2, 2, False),
+        ("gpu_ids: 2,3", [], 8, 2, False),
+        ("gpu_ids: 3", [], 8, 1, False),
+    ],
+)
+def test_ranks_that_have_a_gpu_each_or_need_none_are_started(text, flags, num_gpus, num_ranks, on_cpu, tmp_path):
+    (tmp_path / "colo.yaml").write_text(f"{text}\ncolo: {{}}")
+    _, each, args, _ = launched("--config", tmp_path / "colo.yaml", *flags, "train.py", num_gpus=num_gpus)
+    assert (each, args.on_cpu) == (num_ranks, on_cpu)
+
+
+@pytest.mark.parametrize(("num_gpus", "num_ranks"), [(0, 2), (1, 1), (2, 2), (8, 2)])
+def test_the_demo_launches_with_any_number_of_gpus(num_gpus, num_ranks, tmp_path):
+    (tmp_path / "torch.py").write_text(f"class cuda:\n    device_count = lambda: {num_gpus}\n")
+    (tmp_path / "bin").mkdir()
+    stand_ins = {"python": f'PYTHONPATH="{tmp_path}" exec "{sys.executable}" "$@"', "accelerate": 'shift; echo "$@"'}
+    for name, body in stand_ins.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    command = ["make", "--silent", "--no-print-directory", f"--old-file={tmp_path}/ready", f"VENV={tmp_path}", "demo"]
+    flag, path, script = subprocess.check_output(command, cwd=CONFIGS.parent, text=True).split()
+    _, each, args, _ = launched(flag, CONFIGS.parent / path, script, num_gpus=num_gpus)
+    assert (each, args.on_cpu) == (num_ranks, num_gpus == 0)

@@ -18,6 +18,7 @@ import yaml
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, read_settings, refuse, unknown_key_problem
+from colo_plugin.hf.devices import describe_shortage
 
 _RIVALS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "use_megatron_lm": "MEGATRON_LM"}
 _LEGACY_KEYS = ("fp16", "dynamo_backend")
@@ -85,14 +86,36 @@ def _take_over(content: dict[str, Any], args: argparse.Namespace) -> None:
     for flag, name in _RIVALS.items():
         if getattr(args, flag, False) or str(content.get("distributed_type")).upper() == name:
             problems.append(f"{name} and the colo: section both shard the model. Remove one; zero_stage replaces it.")
-    num_gpus = torch.cuda.device_count()
+    num_gpus = _count_gpus(content, args)
+    uses_cpu = not num_gpus or args.cpu or content.get("use_cpu") or content.get("distributed_type") == "MULTI_CPU"
     count = args.num_processes or content.setdefault("num_processes", max(num_gpus, 1))
+    num_machines = args.num_machines or content.get("num_machines", 1)
     if type(count) is not int or count < 1:
         problems.append(f"num_processes: {count!r} is not valid. Give the number of ranks on all machines together.")
+    elif type(num_machines) is not int or num_machines < 1:
+        problems.append(f"num_machines: {num_machines!r} is not valid. Give a whole number, 1 or more.")
+    elif not uses_cpu and count // num_machines > num_gpus:
+        problems.append(
+            f"{describe_shortage(count // num_machines, num_gpus)} Set num_processes: {num_gpus * num_machines} with "
+            "degrees that fit (with none, the planner picks), or add --cpu to train on CPU ranks."
+        )
     refuse(problems)
     # Only MULTI_GPU starts connected ranks. Told to use the CPU in this way, they connect over gloo.
-    if not num_gpus or args.cpu or content.get("use_cpu") or content.get("distributed_type") == "MULTI_CPU":
+    if uses_cpu:
         os.environ["ACCELERATE_USE_CPU"] = "true"
         args.cpu = content["use_cpu"] = count == 1
     content["distributed_type"] = "MULTI_GPU" if count > 1 else "NO"
     os.environ[ENVIRONMENT_VARIABLE] = json.dumps(section)
+
+
+def _count_gpus(content: dict[str, Any], args: argparse.Namespace) -> int:
+    """How many GPUs this machine's ranks will see."""
+    num_visible = torch.cuda.device_count()
+    if type(content.get("gpu_ids")) is int:  # YAML reads a lone id as a number, which accelerate cannot split
+        content["gpu_ids"] = str(content["gpu_ids"])
+    gpu_ids = args.gpu_ids or content.get("gpu_ids") or "all"
+    if gpu_ids == "all" or not num_visible:
+        return num_visible
+    num_named = len({name.strip() for name in str(gpu_ids).split(",")} - {""})
+    # The ids replace CUDA_VISIBLE_DEVICES, so they may name GPUs that it hides from the launcher.
+    return num_named if "CUDA_VISIBLE_DEVICES" in os.environ else min(num_named, num_visible)
