@@ -14,7 +14,8 @@ from pathlib import Path
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from colo_plugin.check.parity import DEFAULT_LAYOUTS, Outcome, Verdict, check_config
+from colo_plugin.check.parity import DEFAULT_LAYOUTS, check_config
+from colo_plugin.check.verdict import Outcome, Verdict
 
 MOST_SHARE = 0.8  # a rank that holds more of the weights than this does not count as sharded
 # Some default configs leave out what every published one gives.
@@ -51,7 +52,7 @@ def print_table(results):
     rows = {}
     for name, verdicts in sorted(results.items()):
         reasons = {
-            re.split(r" Use\b", detail)[0]
+            re.split(r" Use\b| The rows had", detail)[0]
             for outcome, detail, _ in verdicts.values()
             if outcome in ("refused", "failed", "WRONG")
         }

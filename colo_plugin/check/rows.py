@@ -1,0 +1,92 @@
+"""Random training rows for a small model, with an image in each where the model takes one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from colo_plugin.check.miniature import NUM_WORDS, PATCHES_A_SIDE
+
+Row = dict[str, torch.Tensor]  # a batch of one, since some models list an image's patches along the first dim
+LENGTH = 11
+MOST_IMAGE_TOKENS = 48
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+def collate(rows: list[Row]) -> Row:
+    return {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
+
+
+def takes_images(model: nn.Module) -> bool:
+    return "pixel_values" in _inputs_of(model)
+
+
+def text_rows(model: nn.Module, num_rows: int) -> list[Row]:
+    ids = torch.randint(3, NUM_WORDS, (num_rows, 1, LENGTH), generator=torch.Generator().manual_seed(0))
+    types = [name for name in _TOKEN_TYPES if name in _inputs_of(model) and takes_images(model)]
+    return [
+        {"input_ids": row, "attention_mask": torch.ones_like(row), "labels": row}
+        | {name: torch.zeros_like(row) for name in types}
+        for row in ids
+    ]
+
+
+def image_rows(model: Any, num_rows: int) -> list[Row] | None:
+    """Only a processor knows the form of an image and its number of tokens, so this tries until the model agrees."""
+    vision = getattr(model.config, "vision_config", None)
+    token = getattr(model.config, "image_token_id", None)
+    if vision is None or token is None or not takes_images(model):
+        return None
+    texts = text_rows(model, num_rows)
+    # Some models accept fewer tokens than an image fills, so the largest count is the right one.
+    for image in _image_forms(vision, _inputs_of(model)):
+        for num_tokens in range(MOST_IMAGE_TOKENS, 0, -1):
+            if _uses_image(model, [_with_image(text, image, token, num_tokens) for text in texts[:2]]):
+                return [_with_image(text, image, token, num_tokens) for text in texts]
+    return None
+
+
+def _inputs_of(model: nn.Module) -> list[str]:
+    return list(inspect.signature(model.forward).parameters)
+
+
+def _image_forms(vision: Any, inputs: list[str]) -> Iterator[Row]:
+    """The forms in which processors pass one image, with its pixels still unset."""
+    patch = getattr(vision, "patch_size", None)
+    patch = patch if isinstance(patch, int) else 16
+    side = PATCHES_A_SIDE
+    if "image_grid_thw" in inputs:  # a list of patches, as in Qwen-VL
+        width = 3 * getattr(vision, "temporal_patch_size", 1) * patch**2
+        yield {"pixel_values": torch.empty(side**2, width), "image_grid_thw": torch.tensor([[1, side, side]])}
+        return
+    size = getattr(vision, "image_size", None) or side * patch
+    height, width = (size, size) if isinstance(size, int) else size
+    for tiles in [(), (1,), (2,)]:  # whole as in LLaVA, one tile as in Idefics, or one and an overview as in LLaVA-NeXT
+        image = {"pixel_values": torch.empty(1, *tiles, 3, height, width)}
+        yield image
+        if "image_sizes" in inputs:
+            yield image | {"image_sizes": torch.tensor([[height, width]])}
+
+
+def _with_image(text: Row, image: Row, token: int, num_tokens: int) -> Row:
+    fills = {"input_ids": token, "attention_mask": 1, "labels": -100} | dict.fromkeys(_TOKEN_TYPES, 1)
+    row = {
+        key: torch.cat([values[:, :1], torch.full((1, num_tokens), fills[key]), values[:, 1:]], dim=1)
+        for key, values in text.items()
+    }
+    return row | image | {"pixel_values": torch.randn_like(image["pixel_values"])}
+
+
+@torch.no_grad()
+def _uses_image(model: nn.Module, rows: list[Row]) -> bool:
+    batch = collate(rows)
+    try:
+        loss = model(**batch).loss
+        other = model(**batch | {"pixel_values": -batch["pixel_values"]}).loss
+        return bool(loss.isfinite() and loss != other)
+    except Exception:  # any model's own code may raise anything
+        return False
