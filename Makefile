@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-gpu test-oldest lint
 
 $(VENV)/ready: pyproject.toml constraints.txt boot/colo_plugin_boot.py
 	$(PYTHON) -m venv $(VENV)
@@ -17,6 +17,12 @@ demo: $(VENV)/ready
 
 test: $(VENV)/ready
 	$(BIN)/pytest -q
+
+# It installs nothing, so that it works with no network. A failed benchmark does not keep the tests from running.
+test-gpu: GPU_PYTHON = $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -m benchmarks.one_gpu; status=$$?; \
+	$(GPU_PYTHON) -m pytest -q -rfEs -m cuda tests/cuda && exit $$status
 
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest PINS="transformers==5.17.0 accelerate==1.15.0" test

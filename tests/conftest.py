@@ -8,10 +8,14 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Counting GPUs in this way does not start CUDA, which forked ranks could then not use.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
-import pytest
-import torch
+from tests.cuda.relay import IS_WORKER, Relay
+
+WITH_GPUS = dict(os.environ)
+if not IS_WORKER:
+    # The other tests, their ranks and their subprocesses stay on the CPU, whatever the machine has.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_configure(config):
+    if not IS_WORKER:
+        config.pluginmanager.register(Relay(WITH_GPUS))

@@ -20,6 +20,7 @@ from colo_plugin.hf.models.saving import is_peft
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
 from colo_plugin.hf.trainer.trainer import ColoTrainer
+from tests.ranks import on_ranks
 
 OVERRIDES = sorted(
     name
@@ -119,17 +120,22 @@ def test_a_module_calls_an_instances_call_impl_and_reads_parameters_by_item():
 
 
 def test_autograd_tells_whether_it_is_running_and_which_nodes_it_will_run():
-    x, anchor, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True).view(1), []
-    y = x * anchor
-    y.register_hook(
-        lambda _: seen.append(
-            (torch._C._current_graph_task_id() != -1, torch._C._will_engine_execute_node(anchor.grad_fn))
-        )
-    )
-    torch.autograd.grad(y, x, retain_graph=True)
-    y.backward()
-    assert seen == [(True, False), (True, True)]
-    assert torch._C._current_graph_task_id() == -1
+    def run():
+        x = torch.ones(1, requires_grad=True)
+        anchor = torch.ones(1, requires_grad=True).view(1)
+        seen = []
+
+        def note(grad):
+            seen.append((torch._C._current_graph_task_id() != -1, torch._C._will_engine_execute_node(anchor.grad_fn)))
+
+        y = x * anchor
+        y.register_hook(note)
+        torch.autograd.grad(y, x, retain_graph=True)
+        y.backward()
+        return seen, torch._C._current_graph_task_id()
+
+    # Beside an accelerator, backward starts threads, and no process that is forked later can run it.
+    assert on_ranks(1, run) == [([(True, False), (True, True)], -1)]
 
 
 def test_the_loss_scalers_state_has_its_counter():

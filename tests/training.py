@@ -62,6 +62,9 @@ class Job:
             transformers.CONFIG_MAPPING[self.family].__module__.replace("configuration", "modeling")
         )
 
+    def launch(self, num_ranks, function, *args):
+        return on_ranks(num_ranks, function, *args)
+
     def model(self):
         torch.manual_seed(0)
         ids = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -100,7 +103,7 @@ def train(job, num_ranks=1, plugin=None, folder=None, resume=None):
         return logs | {"after": after}
 
     with tempfile.TemporaryDirectory() as scratch:
-        return on_ranks(num_ranks, run, folder or scratch), saved_weights(Path(folder or scratch) / "final")
+        return job.launch(num_ranks, run, folder or scratch), saved_weights(Path(folder or scratch) / "final")
 
 
 def starting_weights(job):

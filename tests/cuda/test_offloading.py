@@ -1,0 +1,76 @@
+"""Model data moves between the host and the GPU, and the trained model is still the stock Trainer's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from colo_plugin.memory import StatefulTensor, TensorState
+from tests.cuda.gpus import KNOWN_FAULT, on_gpus, virtual_gpu
+from tests.cuda.jobs import PLAIN, RECOMPUTING, SHALLOW, GpuJob, check
+from tests.oracle import Oracle
+from tests.training import GLOBAL_BATCH, token_rows
+from tests.zero.jobs import IN_ORDER, RECOMPUTE, moved_in_last_step, skip_layers
+
+pytestmark = pytest.mark.cuda
+
+if virtual_gpu:
+    # 150 MB with gradients and Adam's state, since the allocator takes the device's memory 20 MiB at a time.
+    SIZES = dict(hidden_size=256, intermediate_size=2048, num_hidden_layers=6)
+    LIMIT = 108 * 2**20
+else:
+    # 720 MiB, so that a limit means something beside cuBLAS's workspaces.
+    SIZES = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=12, head_dim=128)
+    LIMIT = 300 * 2**20
+
+# The last step's rows are longer than any that the placement has seen.
+ROWS = token_rows(2 * GLOBAL_BATCH, lengths=(5, 7)) + token_rows(GLOBAL_BATCH, lengths=(40, 41))
+LARGE = GpuJob(config=SHALLOW | SIZES | dict(initializer_range=0.02), args=RECOMPUTE | IN_ORDER, rows=ROWS)
+TOO_LARGE = {"growing": Oracle(LARGE), "branching": Oracle(replace(LARGE, edit=skip_layers))}
+
+
+@pytest.mark.parametrize(("num_ranks", "zero_stage"), [(1, 0), (2, 2), (2, 3)])
+def test_cpu_placement_keeps_the_optimizer_on_the_host(num_ranks, zero_stage):
+    for rank in check(RECOMPUTING, num_ranks, zero_stage=zero_stage, placement="cpu"):
+        assert moved_in_last_step(rank)
+        assert rank["host"]["optimizer"] > rank["device"]["optimizer"]
+
+
+@pytest.mark.parametrize("placement", ["cuda", "auto"])
+def test_nothing_moves_when_all_fits(placement):
+    (rank,) = check(PLAIN, 1, placement=placement)
+    assert not moved_in_last_step(rank)
+
+
+def assert_auto_stays_within_the_limit(oracle, num_ranks):
+    for rank in check(oracle, num_ranks, zero_stage=3, placement="auto", device_memory=LIMIT):
+        assert 0 < rank["peak_device_bytes"] <= LIMIT
+        assert moved_in_last_step(rank)
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_auto_stays_within_the_limit(name):
+    assert_auto_stays_within_the_limit(TOO_LARGE[name], 1)
+
+
+@KNOWN_FAULT
+def test_auto_serves_ranks_that_skip_different_layers():
+    """One rank asks for a gather of weights that the other still holds and computes with."""
+    assert_auto_stays_within_the_limit(TOO_LARGE["branching"], 2)
+
+
+def test_copies_are_pinned_and_ordered_after_queued_kernels():
+    # A real GPU shows a missing wait only if its kernels are slow. The virtual one shows it at any size.
+    size = 2**8 if virtual_gpu else 2**26
+
+    def run():
+        tensor = StatefulTensor(torch.zeros(size, device="cuda"))
+        for _ in range(3):
+            tensor.trans_state(TensorState.COMPUTE)
+            for _ in range(50):
+                tensor.payload.add_(1)
+            tensor.trans_state(TensorState.HOLD)
+            tensor.evict()
+        return tensor.payload.is_pinned(), tensor.payload.unique().tolist(), torch.cuda.memory_allocated()
+
+    assert on_gpus(1, run) == [(True, [150], 0)]
