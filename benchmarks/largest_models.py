@@ -34,10 +34,10 @@ def fitting(name, num_devices, device_gib):
         num_attention_heads=width // 128, num_key_value_heads=8,
     )  # fmt: skip
     with torch.device("meta"):
-        anatomy = describe(LlamaForCausalLM(config).bfloat16(), Settings())
+        structure = describe(LlamaForCausalLM(config).bfloat16(), Settings())
     usable, rates = int(device_gib * GIB * USABLE_SHARE), gpu_rates(device_gib * GIB)
     hardware = Hardware(num_devices, min(num_devices, 8), usable, None, rates)
-    estimates = estimate_layouts(anatomy, Settings(), Workload(1, 2048, 8 * num_devices, recomputes=True), hardware)
+    estimates = estimate_layouts(structure, Settings(), Workload(1, 2048, 8 * num_devices, recomputes=True), hardware)
     return [estimate for estimate in estimates if estimate.fits(hardware)]
 
 

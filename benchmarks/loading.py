@@ -71,8 +71,8 @@ def measure(name, dtype, layout, folder):
         results["largest"] = max(parameter.nbytes for parameter in model.parameters())
         trainer = Measured(model, args, train_dataset=rows, plugins=[ColoPlugin(**layout)])
         trainer.accelerator.prepare_model(model)
-    store = trainer.colo.engine.store
-    results["kept"] = sum(chunk.stored_range(weight)[2].nbytes for weight, chunk in store.chunk_of.items())
+    params = trainer.colo.models[model].params
+    results["kept"] = sum(param.storage.stored(param)[2].nbytes for param in params if param.storage)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return results

@@ -58,6 +58,7 @@ class Settings:
     sequence_parallel: bool | None = None
     pp_cuts: tuple[int, ...] | None = None
     tp_plan: Mapping[str, str] | None = None
+    zero_shard_degree: int | None = None
 
     @property
     def leaves_layout_open(self) -> bool:
@@ -72,15 +73,20 @@ class Settings:
         return self.pp_degree or 1
 
     @property
-    def stage(self) -> int:
+    def zero(self) -> int:
         return self.zero_stage or 0
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether several ranks share one batch and one copy of the model."""
+        return self.tp > 1 or self.pp > 1
 
     @property
     def offloads(self) -> bool:
         return self.placement in ("cpu", "auto")
 
     @property
-    def parts_per_rank(self) -> int:
+    def virtual_stages_per_rank(self) -> int:
         """How many runs of consecutive layers each pipeline rank holds."""
         return 2 if self.schedule == "interleaved" and self.pp > 1 else 1
 
@@ -88,39 +94,11 @@ class Settings:
         if self.schedule:
             return self.schedule
         # A postponed weight gradient pins activations that recomputation frees, and buffers that ZeRO would release.
-        return "1f1b" if recomputes or self.stage >= 2 or self.offloads else "zero-bubble"
+        return "1f1b" if recomputes or self.zero >= 2 or self.offloads else "zero-bubble"
 
     def as_section(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v is not None}
-
-    def layout_problems(self, num_processes: int, per_machine: int | None = None) -> list[str]:
-        problems, replica = [], self.tp * self.pp
-        if num_processes % replica:
-            nearest = sorted({max(num_processes // replica, 1) * replica, -(-num_processes // replica) * replica})
-            problems.append(
-                f"tp_degree={self.tp} x pp_degree={self.pp} needs a multiple of {replica} processes, but "
-                f"{num_processes} were launched. Launch {' or '.join(map(str, nearest))} (num_processes), "
-                f"or choose degrees whose product divides {num_processes}."
-            )
-        elif per_machine and per_machine % self.tp:
-            problems.append(
-                f"tp_degree={self.tp} would span machines of {per_machine} processes each. Choose a tp_degree "
-                f"that divides {per_machine}, and use pp_degree or zero_stage across machines."
-            )
-        if self.pp > 1 and self.stage == 3:
-            problems.append("zero_stage=3 under a pipeline would gather every microbatch. Use zero_stage 1 or 2.")
-        if self.leaves_layout_open and self.pp_cuts is None:
-            return problems
-        if self.sequence_parallel and self.tp == 1:
-            problems.append("sequence_parallel splits over the tensor-parallel ranks. Set tp_degree, or remove it.")
-        num_cuts = self.pp * self.parts_per_rank - 1
-        if self.pp_cuts is not None and len(self.pp_cuts) != num_cuts:
-            problems.append(
-                f"pp_cuts has {len(self.pp_cuts)} entries, but pp_degree={self.pp} with this schedule needs "
-                f"{num_cuts}: the first layer of each stage after the first."
-            )
-        return problems
 
 
 def launch_section() -> dict[str, Any] | None:
@@ -177,6 +155,7 @@ _READERS: dict[str, Any] = {
     "tp_degree": _read_count,
     "pp_degree": _read_count,
     "zero_stage": lambda value: _read_choice(value, (0, 1, 2, 3)),
+    "zero_shard_degree": _read_count,
     "placement": lambda value: _read_choice(value, PLACEMENTS),
     "schedule": lambda value: _read_choice(value, SCHEDULES),
     "device_memory": parse_bytes,

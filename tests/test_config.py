@@ -1,5 +1,6 @@
 import pytest
 
+from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import Settings, parse_bytes, read_settings
 
 
@@ -36,5 +37,5 @@ def test_every_mistake_is_reported_with_its_fix():
     ],
 )
 def test_an_impossible_layout_names_the_fix(settings, fix):
-    (problem,) = settings.layout_problems(6, per_machine=3)
+    (problem,) = layout_problems(settings, 6, per_machine=3)
     assert fix in problem

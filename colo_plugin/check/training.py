@@ -86,9 +86,9 @@ def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, An
 
 
 def _count_held_and_gathered(trainer: Any, model: nn.Module) -> tuple[int, int]:
-    num_held = sum(chunk.stored.payload.numel() for chunk in trainer.colo.engine.store.chunks)
-    regions = trainer.colo.models[model].regions
-    return num_held, sum(region.mode == Mode.GATHERED and region.was_probed for region in regions)
+    sharded = trainer.colo.models[model]
+    stored = [param.storage.stored(param) for param in sharded.params if param.storage is not None]
+    return sum(stop - start for start, stop, _ in stored), sum(r.mode == Mode.GATHERED for r in sharded.probed)
 
 
 class _MagnifyLastStep(TrainerCallback):

@@ -69,7 +69,7 @@ def _drafting(draft: Path, target: Path, world: Group) -> Iterator[None]:
             raise FileNotFoundError(f"This rank does not share {draft.parent.parent} with rank 0. Use a shared folder.")
     try:
         yield
-        world.largest([0], f"every rank having written {target}")
+        world.all_reduce_max([0], f"every rank having written {target}")
     except Exception:
         if world.index == 0:
             _clear(draft)  # on a full disk, this gives the room back
@@ -136,12 +136,16 @@ def _appears(path: Path) -> bool:
 
 def require_shared(folder: Path, world: Group) -> None:
     """Each rank writes its own optimizer shard, so all of them must see one folder."""
-    token = folder / world.share(f".colo-shared-{uuid.uuid4().hex}", "the output folder's check")
+    token = folder / world.broadcast_object(f".colo-shared-{uuid.uuid4().hex}", "the output folder's check")
     with world.failing_together(f"writing to {folder}"):
         if world.index == 0:
             folder.mkdir(parents=True, exist_ok=True)
             token.touch()
-    blind = [rank for rank, sees in enumerate(world.collect(_appears(token), "the output folder's check")) if not sees]
+    blind = [
+        rank
+        for rank, sees in enumerate(world.all_gather_object(_appears(token), "the output folder's check"))
+        if not sees
+    ]
     if world.index == 0:
         token.unlink()
     if blind:

@@ -20,7 +20,9 @@ class Gatherer:
         self.held, self.world = held, world.on_host()
         self.holders: dict[str, dict[Extent, int]] = {}
         extents = {name: extent for name, (extent, _) in held.items()}
-        for rank, theirs in zip(world.ranks, world.collect(extents, "the list of weights to gather"), strict=True):
+        for rank, theirs in zip(
+            world.ranks, world.all_gather_object(extents, "the list of weights to gather"), strict=True
+        ):
             for name, extent in theirs.items():
                 self.holders.setdefault(name, {}).setdefault(extent, rank)
         self.names = sorted(self.holders)

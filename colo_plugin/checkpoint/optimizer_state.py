@@ -65,7 +65,7 @@ def save_optimizer_state(
     with world.failing_together(f"writing optimizer state to {folder}"):
         if tensors:
             write_tensors(folder / file, tensors)
-    everyone = world.collect(entries, "the optimizer's index")
+    everyone = world.all_gather_object(entries, "the optimizer's index")
     parameters = {
         name: {"shape": list(shape), "pieces": [theirs[name] for theirs in everyone if name in theirs]}
         for name, shape in shapes.items()

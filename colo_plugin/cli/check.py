@@ -14,6 +14,7 @@ from transformers import AutoConfig
 
 from colo_plugin.check.parity import DEFAULT_LAYOUTS, Layout, check_config, shrink_layout
 from colo_plugin.check.verdict import Outcome
+from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import read_settings, refuse
 from colo_plugin.hf.bootstrap.launch import read_launch_file
 
@@ -34,7 +35,7 @@ def _layout_in(path: Path) -> Layout:
     num_ranks = content.get("num_processes", 1)
     if type(num_ranks) is not int or num_ranks < 1:
         refuse([*problems, f"num_processes: {num_ranks!r} is not valid. Give a whole number, 1 or more."])
-    refuse(problems + settings.layout_problems(num_ranks))
+    refuse(problems + layout_problems(settings, num_ranks))
     return shrink_layout(num_ranks, settings.as_section())
 
 

@@ -14,10 +14,11 @@ from rich.table import Table
 from transformers import AutoConfig
 
 from colo_plugin.check.miniature import build_model
+from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings, format_bytes, parse_bytes
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.memory.cuda import USABLE_SHARE
-from colo_plugin.ops.anatomy import Anatomy, count_elements
+from colo_plugin.params.structure import ModelStructure, count_elements
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import Hardware, Workload, gpu_rates
 from colo_plugin.planner.search import estimate_layouts
@@ -65,21 +66,23 @@ def run(args: argparse.Namespace) -> int:
         lora_rank=LORA_RANK * args.lora,
     )
     with torch.device("meta"):
-        anatomy = describe(build_model(AutoConfig.from_pretrained(args.model), getattr(torch, args.dtype)), Settings())
+        structure = describe(
+            build_model(AutoConfig.from_pretrained(args.model), getattr(torch, args.dtype)), Settings()
+        )
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))
-    console.print(f"{args.model}: {count_elements(anatomy.root) / 1e9:.2f}B parameters. Every figure is an estimate.")
-    if not (fitting := _fitting(anatomy, work, hardware)):
+    console.print(f"{args.model}: {count_elements(structure.root) / 1e9:.2f}B parameters. Every figure is an estimate.")
+    if not (fitting := _fitting(structure, work, hardware)):
         console.print(
             f"Nothing fits {args.gpus} x {format_bytes(total)} with {format_bytes(host)} of host memory a machine."
         )
         console.print(
-            "\n".join(f"It would fit with {remedy}." for remedy in _remedies(anatomy, work, hardware))
+            "\n".join(f"It would fit with {remedy}." for remedy in _remedies(structure, work, hardware))
             or "Use shorter rows."
         )
         return 1
     console.print(_table(fitting[: args.top], hardware))
     best = fitting[0].settings
-    accumulation = work.num_microbatches * best.tp * best.pp // args.gpus
+    accumulation = work.num_microbatches // ParallelDims.of(best, args.gpus).dp
     flags = f"--per_device_train_batch_size {args.batch_size} --gradient_accumulation_steps {accumulation}"
     flags += " --gradient_checkpointing" * work.recomputes
     machines = {"num_machines": args.gpus // per_machine} if args.gpus > per_machine else {}
@@ -95,22 +98,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fitting(anatomy: Anatomy, work: Workload, hardware: Hardware) -> list[Estimate]:
+def _fitting(structure: ModelStructure, work: Workload, hardware: Hardware) -> list[Estimate]:
     def keeps_batch(settings: Settings) -> bool:
-        return work.num_microbatches * settings.tp * settings.pp % hardware.num_devices == 0
+        return work.num_microbatches % ParallelDims.of(settings, hardware.num_devices).dp == 0
 
-    estimates = estimate_layouts(anatomy, Settings(), work, hardware)
+    estimates = estimate_layouts(structure, Settings(), work, hardware)
     return [estimate for estimate in estimates if estimate.fits(hardware) and keeps_batch(estimate.settings)]
 
 
-def _remedies(anatomy: Anatomy, work: Workload, hardware: Hardware) -> Iterator[str]:
+def _remedies(structure: ModelStructure, work: Workload, hardware: Hardware) -> Iterator[str]:
     recomputing = replace(work, recomputes=True)
     also = "" if work.recomputes else " and --gradient-checkpointing"
-    if not work.recomputes and _fitting(anatomy, recomputing, hardware):
+    if not work.recomputes and _fitting(structure, recomputing, hardware):
         yield "--gradient-checkpointing"
-    if not work.lora_rank and _fitting(anatomy, replace(recomputing, lora_rank=LORA_RANK), hardware):
+    if not work.lora_rank and _fitting(structure, replace(recomputing, lora_rank=LORA_RANK), hardware):
         yield f"--lora{also}"
-    if roomy := _fitting(anatomy, recomputing, replace(hardware, host_bytes=None)):
+    if roomy := _fitting(structure, recomputing, replace(hardware, host_bytes=None)):
         needed = min(estimate.host_bytes for estimate in roomy) * hardware.per_machine
         if needed > (hardware.host_bytes or needed):
             yield f"{format_bytes(needed)} of host memory a machine{also}"
@@ -118,7 +121,7 @@ def _remedies(anatomy: Anatomy, work: Workload, hardware: Hardware) -> Iterator[
     while (count := count * 2) <= MOST_DEVICES:
         per_machine = min(count, max(hardware.per_machine, 8)) if count % 8 == 0 or count < 8 else hardware.per_machine
         if _fitting(
-            anatomy,
+            structure,
             replace(recomputing, num_microbatches=8 * count),
             replace(hardware, num_devices=count, per_machine=per_machine),
         ):
@@ -136,9 +139,11 @@ def _table(estimates: list[Estimate], hardware: Hardware) -> Table:
     )
     for estimate in estimates:
         settings = estimate.settings
-        options = (settings.placement, settings.schedule, settings.sequence_parallel and "sequence")
+        dims = ParallelDims.of(settings, hardware.num_devices)
+        hybrid = f"sharded over {settings.zero_shard_degree}" if settings.zero_shard_degree else None
+        options = (hybrid, settings.placement, settings.schedule, settings.sequence_parallel and "sequence")
         table.add_row(
-            *map(str, (settings.tp, settings.pp, hardware.num_devices // (settings.tp * settings.pp), settings.stage)),
+            *map(str, (dims.tp, dims.pp, dims.dp, settings.zero)),
             " ".join(option for option in options if option),
             gib(*estimate.device.values()),
             gib(*estimate.host.values()) if estimate.host_bytes else "",

@@ -34,6 +34,7 @@ _RANK = {
 }
 _LAYOUT = {
     **dict.fromkeys(("tp_degree", "pp_degree", "dp_degree", "zero_stage"), int),
+    "zero_shard_degree": (None, int),
     "placement": (None, str),
     "schedule": (None, str),
     "sequence_parallel": bool,

@@ -26,7 +26,7 @@ def format_seconds(seconds: float) -> str:
 def overview(report: Record) -> list[str]:
     layout, (top,) = report["layout"], fullest(report["ranks"], 1)
     parts = ["tp {tp_degree} x pp {pp_degree} x dp {dp_degree}, ZeRO stage {zero_stage}".format(**layout)]
-    parts += [f"{key} {layout[key]}" for key in ("placement", "schedule") if layout[key]]
+    parts += [f"{key} {layout[key]}" for key in ("zero_shard_degree", "placement", "schedule") if layout[key]]
     parts += ["sequence parallel"] * layout["sequence_parallel"]
     peak, capacity = top["peak_device_bytes"], top["capacity_bytes"]
     share = f", {peak / capacity:.0%} of its {format_bytes(capacity)}" if capacity else ""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,14 +19,21 @@ GRACE_SECONDS = 10.0
 _MESSAGE_BYTES = 2048
 
 
+class Ring(NamedTuple):
+    """Gloo groups of two ranks each, so that a rank keeps two sockets however large the world is."""
+
+    with_previous: dist.ProcessGroup
+    with_next: dist.ProcessGroup
+
+
 class Watchdog:
     """The ranks form a ring of gloo connections. Each says one thing to the next: "done", or the cause of a failure.
 
     A launcher ends only its own machine's ranks, and NCCL does not notice a dead peer, but a closed socket does.
     """
 
-    def __init__(self) -> None:
-        self.ring = dist.new_group(timeout=timedelta(days=365), backend="gloo") if world_size() > 1 else None
+    def __init__(self, ring: Ring | None) -> None:
+        self.ring = ring
         self.is_watching = False
 
     @contextmanager
@@ -50,9 +58,12 @@ class Watchdog:
 
 
 class _Watch:
-    def __init__(self, ring: dist.ProcessGroup) -> None:
-        self.ring, self.cause = ring, ""
-        self.heard, self.left, self.first_word = threading.Event(), threading.Event(), threading.Lock()
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.cause = ""
+        self.heard = threading.Event()
+        self.left = threading.Event()
+        self.first_word = threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True, name="colo-watchdog")
         self.listener.start()
 
@@ -61,7 +72,8 @@ class _Watch:
             data = bytearray(text.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
             with suppress(RuntimeError):  # the next rank may be the one that died
                 message = torch.frombuffer(data, dtype=torch.uint8)
-                self.ring.send([message], (world_rank() + 1) % world_size(), 0).wait(timedelta(seconds=GRACE_SECONDS))
+                pair = self.ring.with_next
+                pair.send([message], 1 - pair.rank(), 0).wait(timedelta(seconds=GRACE_SECONDS))
 
     def close(self) -> None:
         self.left.set()
@@ -71,7 +83,8 @@ class _Watch:
     def _listen(self) -> None:
         previous, message = (world_rank() - 1) % world_size(), torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
         try:
-            self.ring.recv([message], previous, 0).wait()
+            pair = self.ring.with_previous
+            pair.recv([message], 1 - pair.rank(), 0).wait()
             self.cause = bytes(message.tolist()).rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
             self.cause = f"rank {previous} died or stopped answering"

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 Absorb = Callable[[slice, list[torch.Tensor]], None]  # a stretch of the elements, and each rank's values for it
+SHARED_MEMORY = "/dev/shm"
 SPIN_SECONDS = 0.003  # waking a sleeping process takes longer than most waits
 _NOTICE = struct.Struct("qq")
 

@@ -2,89 +2,118 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from colo_plugin.comm.group import MAX
-from colo_plugin.comm.topology import Topology
+from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.config import Settings
 from colo_plugin.engine.gradients import Gradients
+from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.statistics import Statistics
 from colo_plugin.memory.choice import open_device
-from colo_plugin.ops.randomness import Detour
-from colo_plugin.ops.scope import Scope
+from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.rng import RngFork
+from colo_plugin.params.slots import restore_wrappers
+from colo_plugin.params.spec import ParamSpec
 from colo_plugin.pipeline.executor import Executor
 from colo_plugin.pipeline.stage import Stages, Unwind
-from colo_plugin.zero.store import ChunkStore
+from colo_plugin.zero.store import ParamStore
 
 
 class Engine:
-    def __init__(self, settings: Settings, topology: Topology, recomputes: bool = False) -> None:
-        self.settings, self.topology = settings, topology
-        self.device = open_device(topology.device, settings.device_memory, emulate=settings.placement is not None)
-        self.scope = Scope(topology.tp, self.device.torch_device)
-        self.store = ChunkStore(self.device, topology.dp, topology.tp, settings.stage, settings.placement)
-        self.gradients = Gradients(self.store, topology)
-        self.statistics = Statistics(self.device, topology)
-        self.store.pager.on_period = lambda: self.statistics.sample("backward" if self.is_in_backward else "forward")
+    """What all the models of a job share: the device, the store of weights, the gradient and the pipeline.
+
+    Every forward and backward pass runs inside one of its contexts, which keep the ranks' collectives in step.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        mesh: ParallelMesh,
+        recomputes: bool = False,
+        autocast_dtype: torch.dtype | None = None,
+        loss_scale: LossScale | None = None,
+    ) -> None:
+        self.settings = settings
+        self.mesh = mesh
+        self.autocast_dtype = autocast_dtype
+        self.device = open_device(mesh.device, settings.device_memory, emulate=settings.placement is not None)
+        self.context = PassContext(mesh.tp, self.device.torch_device)
+        self.statistics = Statistics(self.device, mesh)
+        self.store = ParamStore(self.device, mesh, self.context, settings.placement, self._sample_memory)
+        self.gradients = Gradients(self.store, mesh, loss_scale)
         self.pipeline: Executor | None = None
         if settings.pp > 1:
-            self.pipeline = Executor(Stages(self.scope), topology.pp, settings.pick_schedule(recomputes))
-        self.seed = topology.world.share(torch.initial_seed(), "the seed")
-        self.detour, self.num_forwards = Detour(self.scope.device), 0
-        self.is_in_backward = False
-        self.autocast_dtype: torch.dtype | None = None
-        self.wants_loss_only = False  # in such an evaluation, logits stay a promise
+            stages = Stages(self.context, settings.pp * settings.virtual_stages_per_rank)
+            self.pipeline = Executor(stages, mesh.pp, settings.pick_schedule(recomputes))
+        self.seed = mesh.world.broadcast_object(torch.initial_seed(), "the seed")
+        self.rng = RngFork(self.context.device)
+        self.num_forwards = 0  # in this step
+        self._modules: list[list[nn.Module]] = []
 
     @property
     def holds_whole_weights(self) -> bool:
-        return self.topology.replica.size == 1 and self.store.stage < 3
+        return self.mesh.replica.size == 1 and self.store.zero_stage < 3
+
+    def storage_of(self, spec: ParamSpec) -> ParamStore | None:
+        return self.store if self.mesh.pp.index in spec.pp_stages else None
+
+    def watch(self, modules: list[nn.Module], patches: Patches) -> None:
+        """Before each pass, put back the wrappers of any of these whose forward was replaced."""
+        patches.on_undo(lambda: self._modules.remove(modules))
+        self._modules.append(modules)
+
+    def _sample_memory(self) -> None:
+        self.statistics.sample("backward" if self.context.state.is_backward else "forward")
 
     @contextmanager
     def forward_pass(self, tokens: torch.Tensor | None, is_training: bool) -> Iterator[None]:
-        has_graph, topology = torch.is_grad_enabled(), self.topology
-        defers_logits = has_graph or self.wants_loss_only
-        is_in_step = (has_graph or is_training) and not self.scope.is_probing
-        activity = "training" if is_in_step else "probe" if self.scope.is_probing else ("inference", defers_logits)
+        mesh, state = self.mesh, self.context.state
+        has_graph = torch.is_grad_enabled()
+        has_lazy_logits = has_graph or state.wants_loss_only
+        is_in_step = (has_graph or is_training) and not state.is_probing
+        activity = None if is_in_step else "probe" if state.is_probing else ("inference", has_lazy_logits)
+        restore_wrappers(itertools.chain(*self._modules))
         if has_graph:
             self.gradients.reopen()
         size = (tokens.numel(), tokens.shape[-1]) if tokens is not None and tokens.dim() else (0, 0)
-        self.store.pager.expect_batch(activity, *size)
+        self.store.begin_forward(activity, *size)
         self._check_tokens(tokens)
-        if is_training and topology.world.size > 1:
+        if is_training and mesh.world.size > 1 and not state.is_probing:
             self.num_forwards += 1
-            self.detour.start(
-                self.seed, self.scope.num_updates, self.num_forwards, topology.dp.index, topology.pp.index
-            )
-        state = dict(is_in_forward=True, has_graph=has_graph, defers_logits=defers_logits)
-        with self.device.computing(), self.scope.setting(**state):
+            self.rng.start(self.seed, state.num_updates, self.num_forwards, mesh.batch.index, mesh.pp.index)
+        running = self.context.using(is_forward=True, has_graph=has_graph, has_lazy_logits=has_lazy_logits)
+        with self.device.computing(), running:
             try:
                 yield
             except Unwind:
                 self._finish_forward(is_in_step)
                 raise
             finally:
-                self.detour.end()
+                self.rng.end()
             self._finish_forward(is_in_step)
 
     def _finish_forward(self, is_in_step: bool) -> None:
         self.store.finish_forward()
         self.statistics.sample("forward")
         if not is_in_step:
-            self.store.pager.rest()
-            self.store.pager.finish_cycle(self.store.pager.activity)
+            self.store.finish_inference()
 
     def _check_tokens(self, tokens: torch.Tensor | None) -> None:
         """The ranks of one model replica must run the same batch."""
         fingerprint = None
-        if tokens is not None and not tokens.is_floating_point() and self.topology.replica.size > 1:
+        if tokens is not None and not tokens.is_floating_point() and self.mesh.replica.size > 1:
             positions = torch.arange(1, tokens.numel() + 1, device=tokens.device)
-            fingerprint = (tokens.flatten() * positions).sum().to(self.scope.device)
+            fingerprint = (tokens.flatten() * positions).sum().to(self.context.device)
             extremes = torch.stack([fingerprint, -fingerprint])
-            self.topology.tp.all_reduce(extremes, MAX).wait()
+            self.mesh.tp.all_reduce(extremes, MAX).wait()
             torch._assert_async(
                 extremes.sum() == 0,
                 "The tensor-parallel ranks ran the model on different tokens. Take batches from a prepared data "
@@ -96,15 +125,12 @@ class Engine:
     @contextmanager
     def backward_pass(self, is_last: bool) -> Iterator[None]:
         self.gradients.reopen()
-        self.store.pager.activity = "training"
-        self.store.is_last_backward, self.is_in_backward = is_last, True
-        try:
-            with self.device.computing():
-                yield
-                self.scope.run_overlapped()
-                self.store.finish_backward()
-        finally:
-            self.store.is_last_backward = self.is_in_backward = False
+        restore_wrappers(itertools.chain(*self._modules))
+        self.store.begin_backward()
+        with self.device.computing(), self.context.using(is_backward=True, is_last_backward=is_last):
+            yield
+            self.context.run_overlapped()
+            self.store.finish_backward()
         self.statistics.sample("backward")
 
     def backward(self, loss: torch.Tensor, is_last: bool, **options: Any) -> None:
@@ -122,23 +148,26 @@ class Engine:
     def run_pipeline(self, loss_of: Callable[[int], torch.Tensor], signatures: Sequence[Hashable]) -> torch.Tensor:
         """Run every microbatch forward and backward. Every rank gets the sum of their losses."""
         assert self.pipeline is not None
-        job, pp = _PipelineJob(self, loss_of), self.topology.pp
-        self.pipeline.run(job, signatures)
+        microbatches = _Microbatches(self, loss_of)
+        self.pipeline.run(microbatches, signatures)
         self.gradients.finish()
-        return pp.broadcast(job.total, pp.size - 1)
+        return self.mesh.pp.broadcast(microbatches.total, self.mesh.pp.size - 1)
 
     def finish_step(self) -> None:
-        self.scope.num_updates, self.num_forwards = self.scope.num_updates + 1, 0
+        self.context.start_step(self.context.state.num_updates + 1)
+        self.num_forwards = 0
         self.statistics.finish_step()
 
 
-class _PipelineJob:
+class _Microbatches:
     def __init__(self, engine: Engine, loss_of: Callable[[int], torch.Tensor]) -> None:
-        self.engine, self.loss_of = engine, loss_of
-        self.total = torch.zeros((), device=engine.scope.device)
+        self.engine = engine
+        self.loss_of = loss_of
+        self.total = torch.zeros((), device=engine.context.device)
 
     def loss(self, microbatch: int) -> torch.Tensor:
-        loss = self.loss_of(microbatch)
+        with self.engine.device.scoring():
+            loss = self.loss_of(microbatch)
         self.total += loss.detach().reshape(())
         return self.engine.gradients.scaled(loss)
 

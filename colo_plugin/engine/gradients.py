@@ -3,45 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import torch
 
-from colo_plugin.comm.group import MAX, SUM, Group, world_rank
-from colo_plugin.comm.topology import Topology
+from colo_plugin.comm.group import MAX, SUM, world_rank
+from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.memory.device import Kind, Place
-from colo_plugin.ops.weight import Weight
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.colo_tensor import ColoTensor
 from colo_plugin.tensor.deferred import unreadable
 from colo_plugin.tensor.transfer import borrowed_boxes
-from colo_plugin.zero.chunk import Chunk, Piece
-from colo_plugin.zero.store import ChunkStore
+from colo_plugin.zero.param_slice import ParamSlice
+from colo_plugin.zero.store import ParamStore
 
 _SHARDED_GRADIENT = "This gradient is sharded. Clip it, or read its norm, with accelerator.clip_grad_norm_."
+HOST_NORM_BLOCK = 2**14  # elements
 
 
 class Gradients:
-    def __init__(self, store: ChunkStore, topology: Topology) -> None:
-        self.store, self.topology = store, topology
-        self.weights: list[Weight] = []  # the same list on every rank, other stages' weights included
-        self.tied: dict[tuple[int, ...], Group | None] = {}
-        self.loss_scale: LossScale | None = None
-        self.touched: set[Weight] | None = None  # on any rank; `None` until the gradients are finished
+    """The gradient of all the job's models. It is open while microbatches add to it, and finished for the step."""
+
+    def __init__(self, store: ParamStore, mesh: ParallelMesh, loss_scale: LossScale | None) -> None:
+        self.store = store
+        self.mesh = mesh
+        self.loss_scale = loss_scale
+        self.params: list[ManagedParam] = []  # the same list on every rank, other stages' included
+        self.touched: set[ManagedParam] | None = None  # on any rank; `None` until the gradients are finished
         self.is_unscaled = False
         self._overflows: list[torch.Tensor] = []  # noted when unscaling, since clamping by value would hide them
-        self._stand_ins: dict[Weight, torch.Tensor] = {}
+        self._stand_ins: dict[ManagedParam, torch.Tensor] = {}
 
-    def add(self, weights: list[Weight]) -> None:
-        self.weights += weights
-        for stages in sorted({weight.stages for weight in weights if len(weight.stages) > 1}):
-            self.tied[stages] = self.topology.across_stages(stages)
-        if self.loss_scale is None and any(w.is_trainable and w.dtype == torch.float16 for w in weights):
+    def add(self, params: list[ManagedParam]) -> None:
+        self.params += params
+        trains_fp16 = any(p.spec.is_trainable and p.spec.dtypes.stored == torch.float16 for p in params)
+        if self.loss_scale is None and trains_fp16:
             self.loss_scale = LossScale()
 
-    def lookup(self, parameters: Iterable[torch.Tensor]) -> list[Weight]:
-        known = {id(tensor): weight for weight in self.weights for tensor in (weight.original, weight.public)}
-        known |= {id(piece.parameter): piece.weight for chunk in self.store.chunks for piece in chunk.pieces}
+    def lookup(self, parameters: Iterable[torch.Tensor]) -> list[ManagedParam]:
+        known = {id(tensor): param for param in self.params for tensor in (param.original, param.public)}
+        known |= {id(each.stepped): each.param for each in self.store.slices()}
         try:
             return [known[id(parameter)] for parameter in parameters]
         except KeyError:
@@ -53,72 +54,48 @@ class Gradients:
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss.float() * self.loss_scale.scale if self.loss_scale else loss
 
-    def _tied_chunks(self) -> Iterator[tuple[Chunk, Group]]:
-        for chunk in self.store.chunks:
-            if (group := self.tied.get(chunk.weights[0].stages)) and not self._is_untouched(chunk):
-                yield chunk, group
-
-    def _is_untouched(self, chunk: Chunk) -> bool:
-        return not self.touched or self.touched.isdisjoint(chunk.weights)
-
     def finish(self) -> None:
         """Every rank calls it. A weight that got no gradient anywhere stays without one, as in torch."""
         if self.touched is not None:
             return
         store = self.store
         with store.device.computing():
-            for weight in self.weights[:1]:
-                weight.scope.run_overlapped()
+            store.context.run_overlapped()
             store.finish_gradients()
-            flags = self.topology.world.largest([w in store.touched for w in self.weights], "which weights learn")
-            self.touched = {weight for weight, flag in zip(self.weights, flags, strict=True) if flag}
-            for chunk, group in self._tied_chunks():
-                self._sum_across_stages(chunk, group)
-        self._expose()
+            flags = self.mesh.world.all_reduce_max([p in store.touched for p in self.params], "which weights learn")
+            self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
+            store.sum_across_stages(self.touched)
+        self._expose(self.touched)
 
-    def _sum_across_stages(self, chunk: Chunk, group: Group) -> None:
-        device = self.store.device
-        if not chunk.has_total:
-            self.store.lockstep.request(flush=[chunk])
-            self.store.lockstep.finish_flushes()
-        if self.store.offloads:
-            self.store.pager.make_room(chunk.own_length * chunk.step_dtype.itemsize)
-        assert chunk.total is not None
-        if chunk.home == Place.DEVICE:
-            return group.all_reduce(chunk.total).wait()
-        total = device.moved_to(chunk.total, Place.DEVICE, Kind.GRADIENTS)
-        group.all_reduce(total).wait()
-        device.copy(chunk.total, total, Place.HOST)()
-
-    def _expose(self) -> None:
+    def _expose(self, touched: set[ManagedParam]) -> None:
         """Fill in `.grad`, with a stand-in where a part could pass for the whole, as in torch's own clipping."""
-        is_all_here = self.store.stage == 0 and self.topology.pp.size == 1 and not self.store.offloads
-        for weight in self.touched or ():
-            chunk = self.store.chunk_of.get(weight)
-            if is_all_here and chunk and chunk.total is not None and chunk.total.dtype == weight.dtype:
-                grad = chunk.part(chunk.total, weight)
-                weight.public.grad = ColoTensor.wrap(grad, weight.layout) if weight.split else grad
+        is_all_here = self.store.zero_stage == 0 and self.mesh.pp.size == 1 and not self.store.offloads
+        whole = {each.param: grad for each, grad in self._reduced()} if is_all_here else {}
+        for param in touched:
+            public, grad = param.public, whole.get(param)
+            if grad is not None and grad.dtype == public.dtype:
+                public.grad = ColoTensor.wrap(grad, param.layout) if param.spec.split else grad
                 continue
-            if weight not in self._stand_ins:
-                public = weight.public
-                self._stand_ins[weight] = unreadable(public.shape, public.dtype, public.device, _SHARDED_GRADIENT)
-            weight.public.grad = self._stand_ins[weight]
+            if param not in self._stand_ins:
+                self._stand_ins[param] = unreadable(public.shape, public.dtype, public.device, _SHARDED_GRADIENT)
+            public.grad = self._stand_ins[param]
+
+    def _reduced(self) -> list[tuple[ParamSlice, torch.Tensor]]:
+        pairs = ((each, self.store.gradient_of(each)) for each in self.store.slices())
+        return [(each, grad) for each, grad in pairs if grad is not None and each.param in (self.touched or ())]
 
     def reopen(self) -> None:
         """More microbatches follow."""
         if self.touched is None:
             return
-        for chunk, group in self._tied_chunks():
-            if group.index and chunk.total is not None and chunk.has_total:
-                chunk.total.zero_()  # or the next sum would count it twice
+        self.store.undo_sum_across_stages(self.touched)
         if self.loss_scale and self.is_unscaled:  # the next ones arrive scaled
-            for chunk in self.store.chunks:
-                if chunk.total is not None and chunk.has_total:
-                    with self.store.device.on_host():
-                        chunk.total.mul_(self.loss_scale.scale)
+            with self.store.device.on_host():
+                for _, grad in self._reduced():
+                    grad.mul_(self.loss_scale.scale)
         self.is_unscaled = False
-        for weight in self.touched:
-            weight.public.grad = None
+        for param in self.touched:
+            param.public.grad = None
         self.touched = None
 
     def clear(self) -> None:
@@ -126,61 +103,70 @@ class Gradients:
         self.reopen()
         self._overflows.clear()
 
-    def pieces(self, among: Collection[Weight] | None = None) -> list[tuple[Chunk, Piece, torch.Tensor]]:
+    def shards(self, among: Collection[ManagedParam] | None = None) -> list[tuple[ParamSlice, torch.Tensor]]:
         """This rank's share of the finished gradients, at their true scale."""
         self.finish()
-        touched = self.touched or set()
-        found = [
-            (chunk, piece, piece.view(chunk.total))
-            for chunk in self.store.chunks
-            for piece in chunk.pieces
-            if chunk.total is not None and piece.weight in touched
-        ]
+        found = self._reduced()
         if self.loss_scale and not self.is_unscaled:
             self.is_unscaled = True
-            for device in {grad.device for *_, grad in found}:
+            for device in {grad.device for _, grad in found}:
                 self._overflows.append(overflow := torch.zeros(1, device=device))
                 inverse = torch.full((1,), 1 / self.loss_scale.scale, device=device)
-                grads = [grad for *_, grad in found if grad.device == device]
+                grads = [grad for _, grad in found if grad.device == device]
                 torch._amp_foreach_non_finite_check_and_unscale_(grads, overflow, inverse)
-        return [entry for entry in found if among is None or entry[1].weight in among]
+        return [(each, grad) for each, grad in found if among is None or each.param in among]
 
-    def is_first_holder(self, chunk: Chunk, weight: Weight) -> bool:
-        topology = self.topology
-        is_first_replica = (chunk.stage or topology.dp.index == 0) and (weight.split or topology.tp.index == 0)
-        return bool(is_first_replica) and weight.stages[0] == topology.pp.index
+    def is_owner(self, param: ManagedParam) -> bool:
+        return param.spec.is_owner(self.mesh.coordinates, param.spec.shard_axes)
 
-    def norm(self, among: Collection[Weight] | None = None, order: float = 2.0) -> torch.Tensor:
+    def norm(self, among: Collection[ManagedParam] | None = None, order: float = 2.0) -> torch.Tensor:
         """Counts each element once: every shard, but one copy of a replica, a shared KV head or a tied weight."""
         device = self.store.device.torch_device
-        by_place: dict[Place, list[torch.Tensor]] = {}
-        for chunk, piece, grad in self.pieces(among):
-            if self.is_first_holder(chunk, piece.weight):
-                by_place.setdefault(chunk.home, []).append(_without_borrowed(piece, grad))
-        norms = [torch.stack(torch._foreach_norm(grads, order)).to(device) for grads in by_place.values()]
+        shards = self.shards(among)
+        with self.store.device.stepping():
+            grads = [_without_borrowed(each, grad) for each, grad in shards if self.is_owner(each.param)]
+            norms = [torch.zeros(1, device=device)]
+            if on_gpu := [grad for grad in grads if not grad.is_cpu]:
+                norms.append(torch.stack(torch._foreach_norm(on_gpu, order)))
+            if on_host := [grad for grad in grads if grad.is_cpu]:
+                norms.append(host_norm(on_host, order).view(1).to(device))
         norms += [overflow.masked_fill(overflow > 0, math.inf).to(device) for overflow in self._overflows]
-        local = torch.linalg.vector_norm(torch.cat([*norms, torch.zeros(1, device=device)]), order).float()
+        local = torch.linalg.vector_norm(torch.cat(norms), order).float()
         power = 1.0 if math.isinf(order) else order
         total = local.pow(power).view(1)
-        self.topology.world.all_reduce(total, MAX if math.isinf(order) else SUM).wait()
+        self.mesh.world.all_reduce(total, MAX if math.isinf(order) else SUM).wait()
         return total.pow(1 / power).view(())
 
-    def clip(self, among: Collection[Weight] | None, max_norm: float, order: float) -> torch.Tensor:
+    def clip(self, among: Collection[ManagedParam] | None, max_norm: float, order: float) -> torch.Tensor:
         norm = self.norm(among, order)
         if not math.isinf(max_norm):
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            grads = [grad for *_, grad in self.pieces(among)]
+            grads = [grad for _, grad in self.shards(among)]
             for device in {grad.device for grad in grads}:
                 if device.type != "cpu" or factor.item() != 1:  # asking a GPU would stall it
                     torch._foreach_mul_([grad for grad in grads if grad.device == device], factor.to(device))
         return norm
 
 
-def _without_borrowed(piece: Piece, grad: torch.Tensor) -> torch.Tensor:
-    boxes = borrowed_boxes(piece.weight.layout, world_rank()) if piece.weight.split else []
+def host_norm(tensors: list[torch.Tensor], order: float) -> torch.Tensor:
+    """In blocks. The CPU kernel keeps one running sum, which in float32 loses 9% of an 8B model's head."""
+    norms = []
+    for tensor in tensors:
+        flat = tensor.flatten()
+        blocks, rest = flat.tensor_split([len(flat) - len(flat) % HOST_NORM_BLOCK])
+        if len(blocks):
+            norms.append(torch.linalg.vector_norm(blocks.view(-1, HOST_NORM_BLOCK), order, dim=1))
+        if len(rest):
+            norms.append(torch.linalg.vector_norm(rest, order).view(1))
+    return torch.linalg.vector_norm(torch.cat(norms), order, dtype=torch.float64).float()
+
+
+def _without_borrowed(param_slice: ParamSlice, grad: torch.Tensor) -> torch.Tensor:
+    param = param_slice.param
+    boxes = borrowed_boxes(param.layout, world_rank()) if param.spec.split else []
     if not boxes:
         return grad
-    is_own = torch.ones(piece.weight.local_shape, dtype=torch.bool, device=grad.device)
+    is_own = torch.ones(param.local_shape, dtype=torch.bool, device=grad.device)
     for box in boxes:
         is_own[box] = False
-    return grad.flatten() * is_own.flatten()[piece.start : piece.stop]
+    return grad.flatten() * is_own.flatten()[param_slice.start : param_slice.stop]

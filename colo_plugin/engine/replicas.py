@@ -26,10 +26,10 @@ def make_replicas_equal(model: nn.Module, world: Group) -> None:
     if world.size == 1:
         return
     outline = zlib.crc32(repr([(name, t.shape, t.dtype, t.requires_grad) for name, t in named]).encode())
-    if len(set(world.collect(outline, "the model's outline"))) > 1:
+    if len(set(world.all_gather_object(outline, "the model's outline"))) > 1:
         refuse(["The ranks built different models. Give all the same parameters, dtypes and frozen weights."])
     sums = [_checksum(tensor) for _, tensor in named]
-    extremes = world.largest([*sums, *(-value for value in sums)], "the initial weights")
+    extremes = world.all_reduce_max([*sums, *(-value for value in sums)], "the initial weights")
     for (_, tensor), highest, lowest in zip(named, extremes, extremes[len(named) :], strict=False):
         if highest != -lowest:
             tensor.data.copy_(world.on_host().broadcast(tensor.data.cpu().contiguous()))

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from colo_plugin.comm.topology import Topology
+from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place
 
 REPORT_VERSION = 1
@@ -17,8 +17,12 @@ MOST_TIMELINE_POINTS = 600
 
 
 class Statistics:
-    def __init__(self, device: Device, topology: Topology) -> None:
-        self.device, self.topology, self.process = device, topology, psutil.Process()
+    """This rank's peaks over the whole run, and a timeline of its latest step. Sampling never waits for the device."""
+
+    def __init__(self, device: Device, mesh: ParallelMesh) -> None:
+        self.device = device
+        self.mesh = mesh
+        self.process = psutil.Process()
         self.peaks: dict[Place, Counter[str]] = {place: Counter() for place in Place}
         self.peak_host_bytes = 0
         self.timeline: list[dict[str, Any]] = []
@@ -26,16 +30,16 @@ class Statistics:
         self.start_step()
 
     def start_step(self) -> None:
-        self.timeline, self.started = [], time.perf_counter()
-        self.moved_before, self.waited_before = Counter(self.device.moved), self._waited()
+        self.timeline = []
+        self.started = time.perf_counter()
+        self.moved_before = Counter(self.device.moved)
+        self.waited_before = self._waited()
 
     def _waited(self) -> tuple[float, float]:
         """Seconds that the host spent waiting: for other pipeline stages, and for everything else."""
-        topology = self.topology
-        for_stages = topology.pp.seconds_waited + sum(
-            g.seconds_waited for g in topology.groups if g.name == "tied-weight"
-        )
-        return for_stages, sum(group.seconds_waited for group in topology.groups) - for_stages
+        mesh = self.mesh
+        for_stages = sum(group.seconds_waited for group in (mesh.pp, *mesh.tied_groups.values()) if group)
+        return for_stages, sum(group.seconds_waited for group in mesh.groups.values() if group is not mesh.pp)
 
     def sample(self, phase: str) -> None:
         device = self.device
@@ -74,12 +78,12 @@ class Statistics:
         return max(self.device.peak, self.peak_host_bytes if not self.device.is_separate else 0)
 
     def of_this_rank(self) -> dict[str, Any]:
-        topology, categories = self.topology, [*Kind, "other"]
+        mesh, categories = self.mesh, [*Kind, "other"]
         return {
-            "rank": topology.world.index,
-            "tp_rank": topology.tp.index,
-            "pp_rank": topology.pp.index,
-            "dp_rank": topology.dp.index,
+            "rank": mesh.world.index,
+            "tp_rank": mesh.tp.index,
+            "pp_rank": mesh.pp.index,
+            "dp_rank": mesh.batch.index,
             "device_kind": self.device.name,
             "capacity_bytes": self.device.capacity if self.device.capacity < 2**62 else None,
             "peak_device_bytes": self.peak_device_bytes(),

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,7 +72,7 @@ def _slurm_tasks_per_machine() -> list[int]:
 
 def _exchange_gpus(device: torch.device, num_awaited: int) -> dict[str, str]:
     """The UUID of each rank's GPU on this machine. Other machines may not ask at all, so nothing waits for them."""
-    store = dist.distributed_c10d._get_default_store()
+    store: Any = dist.distributed_c10d._get_default_store()
     # torchrun keeps its store over a restart, which may number the ranks anew.
     key = f"colo/gpus/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{socket.gethostname()}"
     rank = str(dist.get_rank())

@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
-from colo_plugin.comm.group import Group, world_size
+from colo_plugin.comm.connections import ranks_per_machine
+from colo_plugin.comm.dims import ParallelDims, layout_problems
+from colo_plugin.comm.group import Group
 from colo_plugin.config import Settings, format_bytes, refuse
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
 from colo_plugin.hf.models.structure import describe, pretrained_within
-from colo_plugin.hf.session import Job, ranks_per_machine
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import CPU_RATES, Hardware, Workload, gpu_rates
@@ -27,24 +29,24 @@ SAMPLED_ROWS = 256
 _ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
-def recomputes(model: nn.Module | None, args: Any = None) -> bool:
+def _recomputes(model: nn.Module | None, args: Any = None) -> bool:
     is_asked_for = any(getattr(args, name, False) for name in ("activation_checkpointing", "gradient_checkpointing"))
     modules = model.modules() if model is not None else ()
     return is_asked_for or any(vars(module).get("gradient_checkpointing") for module in modules)
 
 
-def _hardware(job: Job, settings: Settings) -> Hardware:
+def _hardware(settings: Settings, world: Group, torch_device: torch.device) -> Hardware:
     """The smallest rank's memory. Totals, not what is free now, so that a restart picks the same layout."""
     host, per_machine = psutil.virtual_memory().total, ranks_per_machine()
-    if job.device.type == "cuda":
-        total = torch.cuda.get_device_properties(job.device).total_memory
+    if torch_device.type == "cuda":
+        total = torch.cuda.get_device_properties(torch_device).total_memory
         device, rates = int(min(settings.device_memory or total, total) * USABLE_SHARE), gpu_rates(total)
     else:
         device, rates = settings.device_memory or host // per_machine, CPU_RATES
-    sizes = Group.of().collect((device, host), "the ranks' memory")
+    sizes = world.all_gather_object((device, host), "the ranks' memory")
     device, host = map(min, zip(*sizes, strict=True))
     return Hardware(
-        world_size(), per_machine, device, host, rates, job.device.type == "cuda" or bool(settings.device_memory)
+        world.size, per_machine, device, host, rates, torch_device.type == "cuda" or bool(settings.device_memory)
     )
 
 
@@ -61,9 +63,14 @@ def _sample_rows(dataset: Any, max_length: int | None) -> tuple[int, float]:
 
 
 def _choose(
-    job: Job, model: nn.Module, given: Settings, work: Workload, allows: Callable[[Settings], bool]
-) -> Settings:
-    hardware, world = _hardware(job, given), Group.of()
+    model: nn.Module,
+    given: Settings,
+    work: Workload,
+    allows: Callable[[Settings], bool],
+    world: Group,
+    device: torch.device,
+) -> Estimate:
+    hardware = _hardware(given, world, device)
     estimates: list[Estimate] = []
     with world.failing_together("planning the layout"):
         if world.index == 0:
@@ -73,7 +80,7 @@ def _choose(
             ]
     fitting = [estimate for estimate in estimates if estimate.fits(hardware)]
     smallest = min(estimates, key=lambda estimate: estimate.least_device_bytes, default=None)
-    job.estimate = best = world.share(fitting[0] if fitting else smallest, "the planner's choice")
+    best = world.broadcast_object(fitting[0] if fitting else smallest, "the planner's choice")
     if best is None:
         refuse([f"No layout suits this model and {name_of(given)}. Set tp_degree, pp_degree and zero_stage yourself."])
     assert best is not None
@@ -83,19 +90,68 @@ def _choose(
             f"[colo] The planner chose {name_of(best.settings)}: {why}. For {work.length}-token rows it estimates "
             f"{format_bytes(best.device_bytes)} of each device's {format_bytes(hardware.device_bytes)}."
         )
-    return best.settings
+    return best
 
 
-def plan_for_trainer(trainer: Any, given: Settings) -> Settings:
+class TrainerDriver:
+    """A Trainer knows its rows and its batch, and can change its accumulation to suit a layout."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.timeout = timedelta(seconds=trainer.args.ddp_timeout)
+
+    def choose_layout(
+        self, given: Settings, model: nn.Module | None, world: Group, device: torch.device
+    ) -> tuple[Settings, Estimate]:
+        best = _plan_for_trainer(self.trainer, given, world, device)
+        # Fewer replicas take more microbatches each, so the global batch stays the stock Trainer's.
+        before, after = (ParallelDims.of(settings, world.size) for settings in (given, best.settings))
+        self.trainer.args.gradient_accumulation_steps *= before.dp // after.dp
+        return best.settings, best
+
+    def recomputes(self, model: nn.Module | None) -> bool:
+        return _recomputes(self.trainer.model, self.trainer.args)
+
+    def trains(self, model: nn.Module) -> bool:
+        return model is self.trainer.model
+
+
+class LoopDriver:
+    """A hand-written loop fixes its own accumulation, so only layouts with a batch for each rank keep its meaning."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+
+    def choose_layout(
+        self, given: Settings, model: nn.Module | None, world: Group, device: torch.device
+    ) -> tuple[Settings, Estimate | None]:
+        if model is not None and given.leaves_layout_open:
+            work = Workload(1, ASSUMED_LENGTH, world.size, _recomputes(model))
+            best = _choose(model, given, work, lambda settings: not settings.splits_model, world, device)
+            return best.settings, best
+        if given.leaves_layout_open and world.size > 1:
+            logger.warning("[colo] No model is prepared yet, so the layout is plain data parallel. Prepare it first.")
+        settings = replace(given, zero_stage=0) if given.leaves_layout_open else given
+        refuse(layout_problems(settings, world.size))
+        return settings, None
+
+    def recomputes(self, model: nn.Module | None) -> bool:
+        return _recomputes(model)
+
+    def trains(self, model: nn.Module) -> bool:
+        return False
+
+
+def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch.device) -> Estimate:
     args, model = trainer.args, trainer.model
     length, labelled = _sample_rows(trainer.train_dataset, getattr(args, "max_length", None))
-    num_replicas = world_size() // (given.tp * given.pp)
+    num_replicas = ParallelDims.of(given, world.size).dp
     rows = args.per_device_train_batch_size * (2 if hasattr(trainer, "ref_model") else 1)  # chosen and rejected
     work = Workload(
         rows,
         length,
         args.gradient_accumulation_steps * num_replicas,
-        recomputes(model, args),
+        _recomputes(model, args),
         args.bf16 or args.fp16,
         labelled,
     )
@@ -109,27 +165,12 @@ def plan_for_trainer(trainer: Any, given: Settings) -> Settings:
     )
 
     def allows(settings: Settings) -> bool:
-        splits_model = settings.tp * settings.pp > 1
+        splits_model = settings.splits_model
         is_bold = (settings.pp > 1 and not given.pp_cuts) or settings.sequence_parallel != given.sequence_parallel
         return (
-            (is_elementwise or not (splits_model or settings.stage))
+            (is_elementwise or not (splits_model or settings.zero))
             and (is_plain_decoder or not is_bold)
             and (keeps_batches or not splits_model)
         )
 
-    chosen = _choose(trainer.colo, model, given, work, allows)
-    # Fewer replicas take more microbatches each, so the global batch stays the stock Trainer's.
-    args.gradient_accumulation_steps *= chosen.tp * chosen.pp // (given.tp * given.pp)
-    return chosen
-
-
-def plan_for_loop(job: Job, given: Settings, model: nn.Module | None) -> Settings:
-    """A hand-written loop fixes its own accumulation, so only layouts with a batch for each rank keep its meaning."""
-    if model is None or not given.leaves_layout_open:
-        if given.leaves_layout_open and world_size() > 1:
-            logger.warning("[colo] No model is prepared yet, so the layout is plain data parallel. Prepare it first.")
-        settings = replace(given, zero_stage=0) if given.leaves_layout_open else given
-        refuse(settings.layout_problems(world_size()))
-        return settings
-    work = Workload(1, ASSUMED_LENGTH, world_size(), recomputes(model))
-    return _choose(job, model, given, work, lambda settings: settings.tp * settings.pp == 1)
+    return _choose(model, given, work, allows, world, device)

@@ -2,50 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import accelerate.accelerator
 import transformers.trainer
 from torch import nn
 
-from colo_plugin.config import launch_section, read_settings
 from colo_plugin.hf.bootstrap import entry
 from colo_plugin.hf.bootstrap.loading import lazy_loading
+from colo_plugin.hf.options import ColoPlugin
 
 __all__ = ["ColoPlugin", "gather_model", "lazy_loading"]
 Model = TypeVar("Model", bound=nn.Module)
 
 entry.patch(transformers.trainer)
 entry.patch(accelerate.accelerator)
-
-
-class ColoPlugin:
-    """Pass `plugins=[ColoPlugin()]` to a `Trainer` or an `Accelerator`. See docs/configuration.md.
-
-    An argument beats the launch file's `colo:` section. With none of `tp_degree`, `pp_degree` and `zero_stage` in
-    either, the planner picks the layout. Mistakes are reported all together when the Trainer is made.
-    """
-
-    def __init__(
-        self,
-        *,
-        tp_degree: int | None = None,
-        pp_degree: int | None = None,
-        zero_stage: int | None = None,
-        placement: str | None = None,
-        schedule: str | None = None,
-        device_memory: int | str | None = None,
-        sequence_parallel: bool | None = None,
-        pp_cuts: Sequence[int] | None = None,
-        tp_plan: Mapping[str, str] | None = None,
-        **unknown: Any,
-    ) -> None:
-        given = {key: value for key, value in locals().items() if key not in ("self", "unknown") and value is not None}
-        self._settings, self._problems = read_settings((launch_section() or {}) | given | unknown)
-
-    def __repr__(self) -> str:
-        return f"ColoPlugin({', '.join(f'{key}={value!r}' for key, value in self._settings.as_section().items())})"
 
 
 def gather_model(model: Model) -> Model:

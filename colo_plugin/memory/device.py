@@ -46,12 +46,14 @@ class Device:
     is_separate = False  # whether the host's memory is another one
 
     def __init__(self, torch_device: torch.device, capacity: int | None = None) -> None:
-        self.torch_device, self.capacity = torch_device, capacity or sys.maxsize
+        self.torch_device = torch_device
+        self.capacity = capacity or sys.maxsize
         self.held: Counter[tuple[Place, Kind]] = Counter()
         self.moved: Counter[Place] = Counter()  # bytes, by destination
         self.entries: dict[int, Place] = {}
         self.peak = 0
-        self._process, self._pool = psutil.Process(), BufferPool()
+        self._process = psutil.Process()
+        self._pool = BufferPool()
 
     def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         return self.enter(self._allocate(numel, dtype, place, kind), place, kind)
@@ -111,6 +113,14 @@ class Device:
 
     def computing(self) -> AbstractContextManager[Any]:
         """The context of forward and backward passes."""
+        return nullcontext()
+
+    def scoring(self) -> AbstractContextManager[Any]:
+        """The context of the script's own code around a pass, such as its loss."""
+        return nullcontext()
+
+    def stepping(self) -> AbstractContextManager[Any]:
+        """The context of the optimizer, which works on each tensor where it lies."""
         return nullcontext()
 
     def behind_uploads(self) -> AbstractContextManager[Any]:

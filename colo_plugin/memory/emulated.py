@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from colo_plugin.memory.device import Device, Kind, Place, Wait
+
+
+class _Rule(Enum):
+    """Which results are on the device. Every tensor is really on the CPU, so nothing else tells."""
+
+    COMPUTING = auto()  # all, and no input may be the host's
+    SCORING = auto()  # those made from the device's tensors, or from none
+    STEPPING = auto()  # those made from the device's tensors
+    ON_HOST = auto()  # none
 
 
 class EmulatedDevice(Device):
@@ -27,9 +37,11 @@ class EmulatedDevice(Device):
         super().__init__(torch.device("cpu"), capacity)
         self.is_strict = capacity is not None
         self.live: set[int] = set()
-        self.live_bytes = self.recent_peak = 0
+        self.live_bytes = 0
+        self.recent_peak = 0
         self.unfinished: list[tuple[int, int]] = []  # the addresses that copies are still filling
-        self.is_checking, self.is_inside = True, False
+        self.rule = _Rule.ON_HOST
+        self.is_watching = False
 
     def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         with self.on_host():
@@ -79,41 +91,60 @@ class EmulatedDevice(Device):
         return peak
 
     def computing(self) -> AbstractContextManager[Any]:
-        return _Rules(self) if self.is_strict and not self.is_inside else nullcontext()
+        return self._under(_Rule.COMPUTING)
+
+    def scoring(self) -> AbstractContextManager[Any]:
+        return self._under(_Rule.SCORING)
+
+    def stepping(self) -> AbstractContextManager[Any]:
+        return self._under(_Rule.STEPPING)
+
+    def on_host(self) -> AbstractContextManager[Any]:
+        return self._under(_Rule.ON_HOST)
 
     @contextmanager
-    def on_host(self) -> Iterator[None]:
-        was_checking, self.is_checking = self.is_checking, False
+    def _under(self, rule: _Rule) -> Iterator[None]:
+        before = (self.rule, self.is_watching)
+        starts_watching = self.is_strict and not self.is_watching and rule != _Rule.ON_HOST
+        self.rule = rule
+        self.is_watching |= starts_watching
         try:
-            yield
+            with _Watcher(self) if starts_watching else nullcontext():
+                yield
         finally:
-            self.is_checking = was_checking
+            self.rule, self.is_watching = before
 
 
-class _Rules(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):
     def __init__(self, device: EmulatedDevice) -> None:
         super().__init__()
         self.device = device
 
-    def __enter__(self) -> Any:
-        self.device.is_inside = True
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self.device.is_inside = False
-        super().__exit__(*exception)
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device = self.device
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a deferred tensor first turns into real ones, which come back here
-        if not self.device.is_checking or func.is_view:
+        if device.rule == _Rule.ON_HOST or func.is_view:
             return func(*args, **(kwargs or {}))
-        for tensor in _with_storage((args, kwargs)):
-            self.device.check(func, tensor)
+        inputs = _with_storage((args, kwargs))
+        if device.rule == _Rule.COMPUTING:
+            for tensor in inputs:
+                device.check(func, tensor)
         result = func(*args, **(kwargs or {}))
-        for tensor in _with_storage(result):
-            self.device.count(tensor)
+        for tensor in self._on_device(inputs, _with_storage(result)):
+            device.count(tensor)
         return result
+
+    def _on_device(self, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> list[torch.Tensor]:
+        device = self.device
+        if device.rule == _Rule.COMPUTING or (device.rule == _Rule.SCORING and not inputs):
+            return results
+        given = [id(tensor.untyped_storage()) for tensor in inputs]
+        if len(results) > 1 and len(results) <= len(inputs):  # a foreach operation, whose lists may span both places
+            pairs = zip(given, results, strict=False)
+            return [result for key, result in pairs if key in device.live and id(result.untyped_storage()) not in given]
+        is_on_device = any(key in device.live for key in given) and Place.HOST not in map(device.entries.get, given)
+        return [result for result in results if is_on_device and id(result.untyped_storage()) not in given]
 
 
 def _with_storage(tree: Any) -> list[torch.Tensor]:

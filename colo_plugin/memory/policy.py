@@ -80,11 +80,16 @@ class AutoTensorPlacementPolicy(TensorPlacementPolicy):
     """Evicts only what the demand needs: in the given order during warm-up, then by farthest next use."""
 
     def __init__(
-        self, mem_stats_collector: MemStatsCollector | None = None, warmup_non_model_data_ratio: float = 0.8
+        self,
+        mem_stats_collector: MemStatsCollector | None = None,
+        warmup_non_model_data_ratio: float = 0.8,
+        *,
+        agree: Callable[[int], int] = int,
     ) -> None:
+        """`agree` turns this rank's count of bytes into one figure for all the ranks that must evict alike."""
         super().__init__(mem_stats_collector)
         self.warmup_non_model_data_ratio = warmup_non_model_data_ratio
-        self.agree: Callable[[int], int] = lambda excess: excess  # lets ranks that must act alike use one figure
+        self.agree = agree
 
     def excess(self, cuda_demand: int, warmup: bool) -> int:
         """By how many bytes the demand would pass the room for model data."""

@@ -36,6 +36,10 @@ class MemStatsCollector:
         self._count += 1
         self._other, self._announced = self.non_model_data(), 0
 
+    def discard_period(self) -> None:
+        """The current period is not typical of its kind, so it stays out of the record."""
+        self._period = None
+
     def announce(self, nbytes: int) -> None:
         """This period will take `nbytes` more than now, whatever the record says."""
         self._announced = max(self._announced, self.non_model_data() + nbytes)

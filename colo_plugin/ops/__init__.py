@@ -1,1 +1,1 @@
-"""What every layout shares: managed weights, and the tuned linear, embedding and loss. Internal."""
+"""The kernels of every layout: linear, embedding and loss, and their tensor-parallel collectives. Internal."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from colo_plugin.ops.collectives import Enter
 from colo_plugin.ops.embedding import local_ids
 from colo_plugin.ops.linear import LocalLinear, add_product
-from colo_plugin.ops.weight import Weight
+from colo_plugin.ops.mappings import CopyToTPRegion
+from colo_plugin.params.parameter import ManagedParam
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 BLOCK_ELEMENTS = 2**22
@@ -27,14 +27,13 @@ def fused_cross_entropy(
     hidden: torch.Tensor, target: torch.Tensor, head: LocalLinear, transforms: Sequence[Transform]
 ) -> torch.Tensor:
     """Each row's loss, in float32."""
-    weight = head.weight
-    if weight.home is None:
-        weight.scope.on_absent(weight.name)
-        return hidden.float().sum(1) * weight.scope.filler
-    if weight.split:
-        hidden = Enter.apply(hidden, weight.scope)
+    param = head.param
+    if param.storage is None:
+        return hidden.float().sum(1) * param.context.note_absent(param.spec.name)
+    if param.spec.split:
+        hidden = CopyToTPRegion.apply(hidden, param.context)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _CrossEntropy.apply(hidden, weight.anchor, head.read_bias(), target, head, transforms)
+        return _CrossEntropy.apply(hidden, param.anchor, head.read_bias(), target, head, transforms)
 
 
 def _blocks(num_rows: int, vocabulary: int) -> list[slice]:
@@ -42,12 +41,12 @@ def _blocks(num_rows: int, vocabulary: int) -> list[slice]:
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
-def _reserve(weight: Weight, hidden: torch.Tensor, keeps: bool) -> None:
+def _reserve(param: ManagedParam, hidden: torch.Tensor, keeps: bool) -> None:
     """The memory follows the number of labels, so no earlier batch foretells it."""
-    assert weight.home is not None
-    vocabulary = weight.local_shape[0]
+    assert param.storage is not None
+    vocabulary = param.local_shape[0]
     width = _blocks(len(hidden), vocabulary)[0].stop
-    weight.home.reserve(4 * (len(hidden) * (4 * width + keeps * vocabulary) + 2 * hidden.numel()))
+    param.storage.reserve(4 * (len(hidden) * (4 * width + keeps * vocabulary) + 2 * hidden.numel()))
 
 
 def _raw_logits(hidden: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, block: slice) -> torch.Tensor:
@@ -77,13 +76,13 @@ class _CrossEntropy(torch.autograd.Function):
         head: LocalLinear,
         transforms: Sequence[Transform],
     ) -> torch.Tensor:
-        weight, tp = head.weight, head.weight.scope.tp
-        matrix, (columns, is_here) = weight.local(), local_ids(target, weight)
-        assert weight.home is not None
-        keeps = any(ctx.needs_input_grad) and keeps_logits(len(hidden) * len(matrix), weight.home.offloads)
-        _reserve(weight, hidden, keeps)
-        totals = hidden.new_zeros(tp.size if weight.split else 1, 2, len(hidden), dtype=torch.float32)
-        log_sum, picked = totals[tp.index if weight.split else 0]
+        param, tp = head.param, head.param.context.tp
+        matrix, (columns, is_here) = param.local(), local_ids(target, param)
+        assert param.storage is not None
+        keeps = any(ctx.needs_input_grad) and keeps_logits(len(hidden) * len(matrix), param.storage.offloads)
+        _reserve(param, hidden, keeps)
+        totals = hidden.new_zeros(tp.size if param.spec.split else 1, 2, len(hidden), dtype=torch.float32)
+        log_sum, picked = totals[tp.index if param.spec.split else 0]
         log_sum.fill_(-torch.inf)
         ctx.kept = {}
         for block in _blocks(len(hidden), len(matrix)):
@@ -93,19 +92,20 @@ class _CrossEntropy(torch.autograd.Function):
             picked += torch.where(is_inside, logits.gather(1, index).squeeze(1), 0)
             if keeps:
                 ctx.kept[block.start] = raw
-        if weight.split:
+        if param.spec.split:
             tp.all_gather(totals.view(-1)).wait()
         log_sum = totals[:, 0].logsumexp(0)
-        ctx.weights, ctx.transforms = [weight], transforms
+        ctx.params = [param]
+        ctx.transforms = transforms
         ctx.save_for_backward(hidden, bias, columns, is_here, log_sum)
         return log_sum - totals[:, 1].sum(0)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (weight,), (hidden, bias, columns, is_here, log_sum) = ctx.weights, ctx.saved_tensors
-        learns = weight.scope.wants_weight_gradients() and ctx.needs_input_grad[1]
-        matrix, grad_hidden = weight.local(), torch.zeros_like(hidden, dtype=torch.float32)
-        _reserve(weight, hidden, keeps=False)
+        (param,), (hidden, bias, columns, is_here, log_sum) = ctx.params, ctx.saved_tensors
+        learns = param.context.wants_weight_gradients() and ctx.needs_input_grad[1]
+        matrix, grad_hidden = param.local(), torch.zeros_like(hidden, dtype=torch.float32)
+        _reserve(param, hidden, keeps=False)
         grad_bias = None if bias is None else torch.zeros_like(bias)
 
         def run_blocks(buffer: torch.Tensor | None = None, is_garbage: bool = False) -> None:
@@ -129,7 +129,7 @@ class _CrossEntropy(torch.autograd.Function):
 
         # Postponing this weight gradient would mean keeping the logits, so it never waits.
         if learns:
-            with weight.gradient() as destination:
+            with param.gradient() as destination:
                 run_blocks(*destination)
         else:
             run_blocks()

@@ -1,7 +1,7 @@
-"""Logits that exist only if someone reads them.
+"""Lazy logits, which are materialised only if someone reads them.
 
-The head returns a promise. Scaling, capping, casting, shifting and flattening extend the promise, and a cross-entropy
-keeps it unredeemed. So the model's own code runs unchanged, and anything else just gets the full logits.
+Scaling, capping, casting, shifting and flattening stay lazy, and a cross-entropy consumes the logits block by block.
+So the model's own code runs unchanged, and any other operation just gets the full logits.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from colo_plugin.ops.collectives import Enter, Gather, last_dim_layout
 from colo_plugin.ops.cross_entropy import Transform, fused_cross_entropy
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
+from colo_plugin.ops.mappings import CopyToTPRegion, GatherFromTPRegion, last_dim_layout
+from colo_plugin.params.pass_state import PassContext
 from colo_plugin.tensor.deferred import Deferred
-from colo_plugin.tensor.operations import METADATA, operation_name
+from colo_plugin.tensor.operations import METADATA, is_in_place, operation_name
 
 # A kernel that reads through `data_ptr` needs the strides of the real logits too.
 _MEMORY_LAYOUT = {"data_ptr", "stride", "storage_offset", "is_contiguous"}
@@ -31,37 +32,41 @@ class Head:
     """The forward of a linear layer onto the vocabulary."""
 
     def __init__(self, linear: LocalLinear) -> None:
-        self.linear, self.weight, self.scope = linear, linear.weight, linear.weight.scope
+        self.linear = linear
+        self.param = linear.param
+        self.context = linear.param.context
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         hidden = input.to(compute_dtype(input))
-        if not self.scope.defers_logits:
+        if not self.context.state.has_lazy_logits:
             return self.logits(hidden)
-        num_updates = self.scope.num_updates
-        value = _Value(lambda: self.logits(hidden))
-
-        def check_is_current() -> None:
-            if num_updates != self.scope.num_updates:
-                raise RuntimeError("Logits are computed when first read. Read them before the optimizer's step.")
-
-        value.check = check_is_current
-        return _Promise(self, hidden, (), hidden.dtype, value).as_tensor()
+        value = _Value(lambda: self.logits(hidden), self.context)
+        return _Expression(self, hidden, (), hidden.dtype, value).as_tensor()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
-            if self.weight.split is None or self.weight.home is None:
+            if self.param.spec.split is None or self.param.storage is None:
                 return self.linear(hidden)
-            layout = last_dim_layout(hidden, self.weight.shape[0], self.weight.split, self.scope)
-            return Gather.apply(self.linear(Enter.apply(hidden, self.scope)), layout, self.scope)
+            layout = last_dim_layout(hidden, self.param.spec.shape[0], self.param.spec.split, self.context)
+            return GatherFromTPRegion.apply(
+                self.linear(CopyToTPRegion.apply(hidden, self.context)), layout, self.context
+            )
 
 
 class _Value:
-    """Computed at most once, in the grad mode in which it was promised."""
+    """Computed at most once, in the grad mode and from the weights of the forward pass that it belongs to."""
 
-    def __init__(self, compute: Callable[[], torch.Tensor], parent: _Value | None = None) -> None:
-        self.compute, self.parent, self.grad_enabled = compute, parent, torch.is_grad_enabled()
+    def __init__(self, compute: Callable[[], torch.Tensor], context: PassContext, parent: _Value | None = None) -> None:
+        self.compute = compute
+        self.context = context
+        self.parent = parent
+        self.grad_enabled = torch.is_grad_enabled()
+        self.num_updates: int = parent.num_updates if parent else context.state.num_updates
         self.tensor: torch.Tensor | None = None
-        self.check: Callable[[], None] = parent.check if parent else lambda: None
+
+    def check(self) -> None:
+        if self.num_updates != self.context.state.num_updates:
+            raise RuntimeError("Logits are computed when first read. Read them before the optimizer's step.")
 
     def get(self) -> torch.Tensor:
         if self.tensor is None:
@@ -76,7 +81,7 @@ class _Value:
 
 
 @dataclass(frozen=True)
-class _Promise:
+class _Expression:
     head: Head
     hidden: torch.Tensor  # with the same leading dims as the logits
     transforms: tuple[Transform, ...]
@@ -84,18 +89,18 @@ class _Promise:
     value: _Value
 
     def as_tensor(self) -> torch.Tensor:
-        return _Attach.apply(self.hidden, self.head.weight.anchor, self)
+        return _Attach.apply(self.hidden, self.head.param.anchor, self)
 
-    def extend(self, func: Callable[..., Any], rest: tuple[Any, ...], kwargs: dict[str, Any]) -> _Promise | None:
-        """The promise of `func(logits, *rest)`, if that keeps each position's row of logits whole."""
-        name, vocabulary = operation_name(func), self.head.weight.shape[0]
-        if func.__name__.endswith("_") and not func.__name__.endswith("__"):
+    def extend(self, func: Callable[..., Any], rest: tuple[Any, ...], kwargs: dict[str, Any]) -> _Expression | None:
+        """`func(logits, *rest)`, still lazy, if that keeps each position's row of logits whole."""
+        name, vocabulary = operation_name(func), self.head.param.spec.shape[0]
+        if is_in_place(func):
             return None
 
         def apply(logits: torch.Tensor) -> torch.Tensor:
             return func(logits, *rest, **kwargs)
 
-        after = replace(self, value=_Value(lambda: apply(self.value.get()), self.value))
+        after = replace(self, value=_Value(lambda: apply(self.value.get()), self.head.context, self.value))
         if name in _ARITHMETIC and not kwargs and all(isinstance(x, int | float) for x in rest):
             return replace(after, transforms=(*self.transforms, apply))
         if name in _CASTS and not any(isinstance(x, torch.Tensor) for x in rest):
@@ -120,11 +125,11 @@ def _keeps_last_dim(index: Any, ndim: int) -> bool:
 
 
 class LazyLogits(Deferred):
-    promise: _Promise
+    expression: _Expression
     __hash__ = object.__hash__
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.promise.value.get()[index] = value
+        self.expression.value.get()[index] = value
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,57 +137,63 @@ class LazyLogits(Deferred):
         with torch._C.DisableTorchFunctionSubclass():
             if operation_name(func) in _NEEDS_NO_VALUES:
                 return func(*args, **kwargs)
-            promise = args[0].promise if args and isinstance(args[0], LazyLogits) else None
+            expression = args[0].expression if args and isinstance(args[0], LazyLogits) else None
             # Logits that were read may have been changed in place, so from then on only they count.
             # A custom autograd function runs with no graph, and its result must be real to get its own.
-            if promise and not promise.value.was_read and promise.value.grad_enabled == torch.is_grad_enabled():
-                if func is functional.cross_entropy and _can_fuse(promise, args[1], kwargs):
-                    return _loss(promise, args[1], kwargs["ignore_index"], kwargs["reduction"])
-                if extended := promise.extend(func, args[1:], kwargs):
+            if (
+                expression
+                and not expression.value.was_read
+                and expression.value.grad_enabled == torch.is_grad_enabled()
+            ):
+                if func is functional.cross_entropy and _can_fuse(expression, args[1], kwargs):
+                    return _loss(expression, args[1], kwargs["ignore_index"], kwargs["reduction"])
+                if extended := expression.extend(func, args[1:], kwargs):
                     return extended.as_tensor()
-        args, kwargs = tree_map_only(LazyLogits, _redeem, (args, kwargs))
+        args, kwargs = tree_map_only(LazyLogits, _materialize, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _redeem(logits: LazyLogits) -> torch.Tensor:
-    value = logits.promise.value.get()
+def _materialize(logits: LazyLogits) -> torch.Tensor:
+    value = logits.expression.value.get()
     return value if torch.is_grad_enabled() else value.detach()
 
 
-def _can_fuse(promise: _Promise, target: torch.Tensor, options: dict[str, Any]) -> bool:
+def _can_fuse(expression: _Expression, target: torch.Tensor, options: dict[str, Any]) -> bool:
     extras = [options[key] for key in ("weight", "size_average", "reduce")]
     is_plain = all(extra is None for extra in extras) and not options["label_smoothing"]
-    return is_plain and promise.hidden.dim() == 2 and target.shape == promise.hidden.shape[:1]
+    return is_plain and expression.hidden.dim() == 2 and target.shape == expression.hidden.shape[:1]
 
 
-def _loss(promise: _Promise, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    promise.value.check()
+def _loss(expression: _Expression, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    expression.value.check()
     labelled = (target != ignore_index).nonzero().squeeze(1)
-    losses = fused_cross_entropy(promise.hidden[labelled], target[labelled], promise.head.linear, promise.transforms)
+    losses = fused_cross_entropy(
+        expression.hidden[labelled], target[labelled], expression.head.linear, expression.transforms
+    )
     if reduction == "none":
         losses = losses.new_zeros(len(target)).index_copy(0, labelled, losses)
     else:
         losses = losses.sum() / (max(len(labelled), 1) if reduction == "mean" else 1)
-    return losses if torch.is_autocast_enabled(target.device.type) else losses.to(promise.dtype)
+    return losses if torch.is_autocast_enabled(target.device.type) else losses.to(expression.dtype)
 
 
 class _Attach(torch.autograd.Function):
-    """Puts the promise in the graph, for custom autograd functions, which take it with no chance to intercept."""
+    """Puts lazy logits in the graph, for custom autograd functions, which take them with no chance to intercept."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, anchor: Any, promise: _Promise) -> torch.Tensor:
-        ctx.promise = promise
-        shape = (*hidden.shape[:-1], promise.head.weight.shape[0])
-        logits = LazyLogits(shape, promise.dtype, hidden.device, promise.value.get)
-        logits.promise = promise
+    def forward(ctx: Any, hidden: torch.Tensor, anchor: Any, expression: _Expression) -> torch.Tensor:
+        ctx.expression = expression
+        shape = (*hidden.shape[:-1], expression.head.param.spec.shape[0])
+        logits = LazyLogits(shape, expression.dtype, hidden.device, expression.value.get)
+        logits.expression = expression
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
-        hidden = ctx.promise.hidden.detach().requires_grad_()
+        hidden = ctx.expression.hidden.detach().requires_grad_()
         with torch.enable_grad():
-            logits = ctx.promise.head.logits(hidden)
-            for transform in ctx.promise.transforms:
+            logits = ctx.expression.head.logits(hidden)
+            for transform in ctx.expression.transforms:
                 logits = transform(logits)
         logits.backward(grad)
         return hidden.grad, None, None

@@ -11,46 +11,45 @@ from typing import Any
 import torch
 
 from colo_plugin.comm.group import CommunicationError, Group
-from colo_plugin.pipeline import wire
-from colo_plugin.pipeline.executor import Executor, run_part
-from colo_plugin.pipeline.stage import Run
+from colo_plugin.pipeline.executor import Executor
+from colo_plugin.pipeline.header import Header
+from colo_plugin.pipeline.stage import StageRun
 from colo_plugin.tensor.deferred import Deferred, realize
 
-_FAILED = ["plain", "failed"]
+_FAILED = "failed"
 
 
 def relay(executor: Executor, call: Callable[[], Any]) -> Any:
     """If a stage raises, the later ones are skipped and every rank raises."""
     stages, group = executor.stages, executor.group
-    previous, following = (group.index - 1) % group.size, (group.index + 1) % group.size
     result = failure = None
-    for part in range(group.index, stages.num_parts, group.size):
-        form = wire.receive_form(executor.host, previous) if part else ["list", []]
-        outgoing: list[torch.Tensor] = []
-        if form != _FAILED:
-            incoming = [tensor for tensor, _ in wire.allocate(form, stages.scope.device)]
-            executor.p2p.start([], [(incoming, previous)]).wait()
-            run = Run(part, wire.assemble(form, iter(incoming)), num_passes=1)
+    for virtual_stage in range(group.index, stages.num_virtual_stages, group.size):
+        payload: Any = executor.p2p.recv_forward() if virtual_stage else []
+        if payload != _FAILED:
+            run = StageRun(virtual_stage, payload, num_passes=1)
             try:
-                result = run_part(stages, run, call)
+                result = stages.call(run, call)
                 stages.check_inputs()
-                form = wire.describe(run.outgoing, outgoing)
+                payload = run.outgoing
+                Header.of(payload)  # what cannot travel is this stage's failure
             except CommunicationError:
                 raise
             except Exception as error:
-                failure, form, outgoing = error, _FAILED, []
-        if part < stages.num_parts - 1:
-            wire.send_form(executor.host, form, following).wait()
-            executor.p2p.start([(outgoing, following)], []).wait()
+                failure = error
+                payload = _FAILED
+        if virtual_stage < stages.num_virtual_stages - 1:
+            executor.p2p.send_forward(payload, with_header=True)
     with group.failing_together("running its pipeline stage"):
         if failure:
             raise failure
-    return _share_output(result, group, stages.scope.device)
+    return _share_output(result, group, stages.context.device)
 
 
 def _share_output(output: Any, group: Group, device: torch.device) -> Any:
-    """Copy the last stage's output object, of whatever class. Logits that are still a promise stay one."""
-    last, tensors, stream = group.size - 1, list[torch.Tensor](), io.BytesIO()
+    """Copy the last stage's output object, of whatever class. Lazy logits stay lazy."""
+    last = group.size - 1
+    tensors: list[torch.Tensor] = []
+    stream = io.BytesIO()
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
@@ -71,4 +70,4 @@ def _share_output(output: Any, group: Group, device: torch.device) -> Any:
             return Deferred(shape, dtype, device, get) if is_deferred else get()
 
     Packer(stream).dump(output)
-    return Unpacker(io.BytesIO(group.share(stream.getvalue(), "the last stage's output", last))).load()
+    return Unpacker(io.BytesIO(group.broadcast_object(stream.getvalue(), "the last stage's output", last))).load()

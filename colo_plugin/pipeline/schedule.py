@@ -1,6 +1,6 @@
 """Schedules, as pure lists of actions for each rank.
 
-The model is cut into parts, and part `p` lives on rank `p % num_ranks`. Only `interleaved` has more parts than ranks.
+Virtual stage `v` lives on rank `v % num_ranks`. Only `interleaved` has more virtual stages than ranks.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ EQUAL_COSTS = {Step.FORWARD: 1, Step.BACKWARD: 2, Step.INPUT_GRADIENT: 1, Step.W
 
 class Compute(NamedTuple):
     step: Step
-    part: int
+    virtual_stage: int
     microbatch: int
 
 
 class Message(NamedTuple):
-    """An activation (to the next part) or its gradient (to the previous one)."""
+    """An activation (to the next virtual stage) or its gradient (to the previous one)."""
 
     source: int
     target: int
@@ -45,16 +45,16 @@ class Exchange(NamedTuple):
 Action = Compute | Exchange
 
 
-def needs(compute: Compute, num_parts: int) -> Message | None:
-    source = compute.part + (-1 if compute.step == Step.FORWARD else 1)
-    is_real = compute.step != Step.WEIGHT_GRADIENT and 0 <= source < num_parts
-    return Message(source, compute.part, compute.microbatch) if is_real else None
+def needs(compute: Compute, num_virtual_stages: int) -> Message | None:
+    source = compute.virtual_stage + (-1 if compute.step == Step.FORWARD else 1)
+    is_real = compute.step != Step.WEIGHT_GRADIENT and 0 <= source < num_virtual_stages
+    return Message(source, compute.virtual_stage, compute.microbatch) if is_real else None
 
 
-def gives(compute: Compute, num_parts: int) -> Message | None:
-    target = compute.part + (1 if compute.step == Step.FORWARD else -1)
-    is_real = compute.step != Step.WEIGHT_GRADIENT and 0 <= target < num_parts
-    return Message(compute.part, target, compute.microbatch) if is_real else None
+def gives(compute: Compute, num_virtual_stages: int) -> Message | None:
+    target = compute.virtual_stage + (1 if compute.step == Step.FORWARD else -1)
+    is_real = compute.step != Step.WEIGHT_GRADIENT and 0 <= target < num_virtual_stages
+    return Message(compute.virtual_stage, target, compute.microbatch) if is_real else None
 
 
 def _alternate(forwards: list[Compute], backwards: list[Compute], num_warmup: int) -> list[Compute]:
@@ -87,11 +87,16 @@ def zero_bubble(rank: int, num_ranks: int, num_microbatches: int) -> list[Comput
 
 
 def interleaved(rank: int, num_ranks: int, num_microbatches: int) -> list[Compute]:
-    """Two parts a rank, in rounds of `num_ranks` microbatches. A short last round is a full one with gaps."""
+    """Two virtual stages a rank, in rounds of `num_ranks` microbatches. A short last round is a full one with gaps."""
 
-    def rounds(step: Step, parts: tuple[int, int]) -> list[Compute]:
+    def rounds(step: Step, virtual_stages: tuple[int, int]) -> list[Compute]:
         starts = range(0, num_microbatches, num_ranks)
-        return [Compute(step, part, start + i) for start in starts for part in parts for i in range(num_ranks)]
+        return [
+            Compute(step, virtual_stage, start + i)
+            for start in starts
+            for virtual_stage in virtual_stages
+            for i in range(num_ranks)
+        ]
 
     early, late = rank, rank + num_ranks
     num_warmup = 2 * (num_ranks - rank - 1) + num_ranks
@@ -106,24 +111,24 @@ def orders_of(name: str, num_ranks: int, num_microbatches: int) -> list[list[Com
     return [ORDERS[name](rank, num_ranks, num_microbatches) for rank in range(num_ranks)]
 
 
-def count_parts(orders: list[list[Compute]]) -> int:
-    return 1 + max(compute.part for compute in orders[-1])
+def count_virtual_stages(orders: list[list[Compute]]) -> int:
+    return 1 + max(compute.virtual_stage for compute in orders[-1])
 
 
 def start_times(orders: list[list[Compute]]) -> list[list[int]]:
     """When each computation starts if transfers take no time."""
-    num_parts, arrivals = count_parts(orders), dict[Message | None, int]()
+    num_virtual_stages, arrivals = count_virtual_stages(orders), dict[Message | None, int]()
     starts: list[list[int]] = [[] for _ in orders]
     clocks, awake = [0] * len(orders), deque(range(len(orders)))
     while awake:
         rank = awake.popleft()
         while len(starts[rank]) < len(orders[rank]):
             compute = orders[rank][len(starts[rank])]
-            if (needed := needs(compute, num_parts)) and needed not in arrivals:
+            if (needed := needs(compute, num_virtual_stages)) and needed not in arrivals:
                 break
             starts[rank].append(max(clocks[rank], arrivals.get(needed, 0)))
             clocks[rank] = starts[rank][-1] + EQUAL_COSTS[compute.step]
-            if message := gives(compute, num_parts):
+            if message := gives(compute, num_virtual_stages):
                 arrivals[message] = clocks[rank]
                 awake.append(message.target % len(orders))
     if list(map(len, starts)) != list(map(len, orders)):
@@ -139,12 +144,12 @@ def build_schedule(name: str, num_ranks: int, num_microbatches: int) -> list[lis
     of a single order, so they cannot deadlock even if every send blocks, and they match up without tags.
     """
     orders = orders_of(name, num_ranks, num_microbatches)
-    num_parts = count_parts(orders)
+    num_virtual_stages = count_virtual_stages(orders)
     events: list[list[tuple[int, int, Compute | Message]]] = [[] for _ in orders]
     for rank, (order, starts) in enumerate(zip(orders, start_times(orders), strict=True)):
         for compute, start in zip(order, starts, strict=True):
             events[rank].append((start, 1, compute))
-            if message := gives(compute, num_parts):
+            if message := gives(compute, num_virtual_stages):
                 for end in (rank, message.target % num_ranks):
                     events[end].append((start + EQUAL_COSTS[compute.step], 0, message))
     return [_group_transfers(sorted(its_events), rank, num_ranks) for rank, its_events in enumerate(events)]
@@ -178,7 +183,7 @@ def idle_share(name: str, num_ranks: int, num_microbatches: int) -> float:
 
 
 def most_held(order: list[Compute]) -> int:
-    """The most (part, microbatch) activations that a rank holds at once."""
+    """The most activations, each of one virtual stage and microbatch, that a rank holds at once."""
     held = most = 0
     for compute in order:
         held += {Step.FORWARD: 1, Step.INPUT_GRADIENT: 0}.get(compute.step, -1)

@@ -13,7 +13,7 @@ from colo_plugin.pipeline.schedule import (
     Exchange,
     Message,
     Step,
-    count_parts,
+    count_virtual_stages,
     gives,
     needs,
 )
@@ -37,7 +37,7 @@ class Lane:
 def simulate(schedule: list[list[Action]], costs: Mapping[Step, int] = EQUAL_COSTS) -> list[Lane]:
     """A group blocks its rank until all its transfers are matched. They match in order between two ranks, untagged."""
     lanes, num_ranks = [Lane(deque(actions)) for actions in schedule], len(schedule)
-    num_parts = count_parts([[action for action in schedule[-1] if isinstance(action, Compute)]])
+    num_virtual_stages = count_virtual_stages([[action for action in schedule[-1] if isinstance(action, Compute)]])
     posted: dict[tuple[int, int, bool], deque[tuple[Message, int]]] = defaultdict(deque)
     awake = deque(range(num_ranks))
 
@@ -67,11 +67,11 @@ def simulate(schedule: list[list[Action]], costs: Mapping[Step, int] = EQUAL_COS
             if isinstance(action, Exchange):
                 post(rank, action)
                 continue
-            if needs(action, num_parts) not in lane.has:
+            if needs(action, num_virtual_stages) not in lane.has:
                 raise BrokenSchedule(f"Rank {rank} runs {action} before its input arrives.")
             lane.timeline.append((lane.clock, action))
             lane.clock += costs[action.step]
-            lane.has.add(gives(action, num_parts))
+            lane.has.add(gives(action, num_virtual_stages))
     if stuck := [rank for rank, lane in enumerate(lanes) if lane.actions or lane.unmatched]:
         raise BrokenSchedule(f"Deadlock: ranks {stuck} wait for each other.")
     return lanes
@@ -83,12 +83,12 @@ def idle_time(lanes: list[Lane]) -> int:
 
 
 def draw(lanes: list[Lane]) -> str:
-    """One row a rank and one cell a unit of time. Lower case marks a rank's second part."""
+    """One row a rank and one cell a unit of time. Lower case marks a rank's second virtual stage."""
     rows = []
     for rank, lane in enumerate(lanes):
         cells = ["··"] * max(other.clock for other in lanes)
-        for start, (step, part, microbatch) in lane.timeline:
-            label = f"{step if part < len(lanes) else step.lower()}{microbatch}"
+        for start, (step, virtual_stage, microbatch) in lane.timeline:
+            label = f"{step if virtual_stage < len(lanes) else step.lower()}{microbatch}"
             cells[start : start + EQUAL_COSTS[step]] = [label, "--"][: EQUAL_COSTS[step]]
         rows.append(f"{rank} {''.join(cells)}")
     return "\n".join(rows)

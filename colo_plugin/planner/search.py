@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from colo_plugin.comm.dims import ZERO, ParallelDims, divisors, layout_problems
 from colo_plugin.config import Settings
-from colo_plugin.ops.anatomy import Anatomy
-from colo_plugin.pipeline.cut import pipeline_problems
+from colo_plugin.params.structure import ModelStructure
+from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.planner.estimate import Estimate, Estimator
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.shapes import ModelShape
@@ -18,52 +19,61 @@ SPLIT_HANDICAP = 1.05
 OPTION_HANDICAP = 1.01
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _degrees(anatomy: Anatomy, given: Settings, hardware: Hardware) -> Iterator[Settings]:
+def _degrees(structure: ModelStructure, given: Settings, hardware: Hardware) -> Iterator[Settings]:
     if not given.leaves_layout_open:
         yield given
         return
-    for tp in _divisors(hardware.per_machine):
-        for pp in _divisors(hardware.num_devices // tp):
-            settings = replace(given, tp_degree=tp, pp_degree=pp, zero_stage=0)
-            if not settings.layout_problems(hardware.num_devices) and not pipeline_problems(anatomy, settings):
+    for tp in divisors(hardware.per_machine):
+        for pp in divisors(hardware.num_devices // tp):
+            settings = replace(given, tp_degree=tp, pp_degree=pp, zero_stage=1 if given.zero_shard_degree else 0)
+            if not layout_problems(settings, hardware.num_devices) and not pipeline_problems(structure, settings):
                 yield settings
 
 
-def _variants(degrees: Settings, given: Settings, dp: int, work: Workload, hardware: Hardware) -> Iterator[Settings]:
+def _variants(degrees: Settings, given: Settings, work: Workload, hardware: Hardware) -> Iterator[Settings]:
     if not given.leaves_layout_open:
         yield given
         return
-    stages = [0] if dp == 1 else range(3 if degrees.pp > 1 else 4)
     placements = [given.placement, *(["auto"] if given.placement is None and hardware.can_offload else [])]
     sequence = [None, True] if given.sequence_parallel is None and degrees.tp > 1 else [given.sequence_parallel]
-    for stage, placement, splits_sequence in itertools.product(stages, placements, sequence):
-        settings = replace(degrees, zero_stage=stage, placement=placement, sequence_parallel=splits_sequence)
+    for sharded, placement, splits_sequence in itertools.product(_zero(degrees, hardware), placements, sequence):
+        settings = replace(sharded, placement=placement, sequence_parallel=splits_sequence)
         yield replace(settings, schedule=settings.pick_schedule(work.recomputes)) if settings.pp > 1 else settings
+
+
+def _zero(degrees: Settings, hardware: Hardware) -> Iterator[Settings]:
+    """Each ZeRO stage. On several machines, those that communicate every microbatch are also tried inside one."""
+    dims = ParallelDims.of(degrees, hardware.num_devices)
+    highest = 2 if dims.pp > 1 else 3
+    within_machine = hardware.per_machine // dims.stride(ZERO[-1])
+    can_be_hybrid = degrees.zero_shard_degree is None and 1 < within_machine < dims.dp and dims.dp % within_machine == 0
+    for zero_stage in range(degrees.zero, highest + 1) if dims.dp > 1 else [degrees.zero]:
+        yield replace(degrees, zero_stage=zero_stage)
+        if can_be_hybrid and zero_stage >= 2:
+            yield replace(degrees, zero_stage=zero_stage, zero_shard_degree=within_machine)
 
 
 def _cost(estimate: Estimate) -> float:
     settings = estimate.settings
-    options = settings.offloads + bool(settings.sequence_parallel) + (settings.stage > 1)
+    options = (
+        settings.offloads + bool(settings.sequence_parallel) + (settings.zero > 1) + bool(settings.zero_shard_degree)
+    )
     return estimate.seconds * SPLIT_HANDICAP ** ((settings.tp > 1) + (settings.pp > 1)) * OPTION_HANDICAP**options
 
 
-def estimate_layouts(anatomy: Anatomy, given: Settings, work: Workload, hardware: Hardware) -> list[Estimate]:
+def estimate_layouts(structure: ModelStructure, given: Settings, work: Workload, hardware: Hardware) -> list[Estimate]:
     """Those that do not fit are listed too."""
     shapes: dict[int, ModelShape] = {}
     estimates: list[Estimate] = []
-    for degrees in _degrees(anatomy, given, hardware):
+    for degrees in _degrees(structure, given, hardware):
         if degrees.tp not in shapes:
-            shapes[degrees.tp] = ModelShape(anatomy, degrees.tp)
+            shapes[degrees.tp] = ModelShape(structure, degrees.tp)
         estimator = Estimator(shapes[degrees.tp], degrees, work, hardware)
-        estimates += map(estimator.estimate, _variants(degrees, given, estimator.dp, work, hardware))
+        estimates += map(estimator.estimate, _variants(degrees, given, work, hardware))
     return sorted(estimates, key=_cost)
 
 
 def name_of(settings: Settings) -> str:
     section = settings.as_section()
-    shown = ("tp_degree", "pp_degree", "zero_stage", "placement", "schedule", "sequence_parallel")
+    shown = ("tp_degree", "pp_degree", "zero_stage", "zero_shard_degree", "placement", "schedule", "sequence_parallel")
     return ", ".join(f"{key}={section[key]}" for key in shown if key in section)

@@ -1,20 +1,21 @@
-"""Sizes of one rank's share of a model, from the same split, cut and chunks that training uses."""
+"""Sizes of one rank's share of a model, from the plan that training uses."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from torch import nn
 
-from colo_plugin.ops.anatomy import Anatomy, is_transposed
-from colo_plugin.pipeline.cut import Cut, holders
-from colo_plugin.planner.inputs import Workload
+from colo_plugin.comm.dims import ParallelDims
+from colo_plugin.config import Settings
+from colo_plugin.params.spec import DTypes
+from colo_plugin.params.structure import ModelStructure, is_transposed
+from colo_plugin.plan import Plan, build_plan
 from colo_plugin.tensor.layout import span_length
 from colo_plugin.tensor_parallel.plan import find_splits
-from colo_plugin.zero.homes import Footprint
 
 # How many tensors of its own width each kind of module keeps for backward, its output included.
 _RMS_NORM, _LAYER_NORM, _GATED_MLP, _PLAIN_MLP, _UNKNOWN = 3, 2, 4, 2, 2
@@ -35,9 +36,10 @@ class LayerShape:
 class ModelShape:
     """The busiest rank's view at one tensor-parallel degree."""
 
-    def __init__(self, anatomy: Anatomy, tp: int) -> None:
-        self.anatomy, self.plan = anatomy, find_splits(anatomy, tp)
-        self.layers = [self._layer(layer) for stack in anatomy.stacks.values() for layer in stack]
+    def __init__(self, structure: ModelStructure, tp: int) -> None:
+        self.structure = structure
+        self.plan = find_splits(structure, tp)
+        self.layers = [self._layer(layer) for stack in structure.stacks.values() for layer in stack]
 
     def local(self, parameter: nn.Parameter, dim: int | None = None) -> int:
         shape = list(parameter.shape)
@@ -49,8 +51,8 @@ class ModelShape:
         return self.local(linear.weight, int(of_input != is_transposed(linear)))  # type: ignore[arg-type]
 
     def _layer(self, layer: nn.Module) -> LayerShape:
-        width, members = self.anatomy.width, set(layer.modules())
-        num_active = getattr(self.anatomy.config, "num_experts_per_tok", None) or 1
+        width, members = self.structure.width, set(layer.modules())
+        num_active = getattr(self.structure.config, "num_experts_per_tok", None) or 1
         split = whole = attention = num_reductions = 0
         in_attention: set[nn.Module] = set()
         for region in (region for region in self.plan.regions if region.module in members):
@@ -77,34 +79,23 @@ class ModelShape:
 
     @cached_property
     def vocabulary(self) -> int:
-        return self._side(self.anatomy.heads[0], False) if self.anatomy.heads else 0
+        return self._side(self.structure.heads[0], False) if self.structure.heads else 0
 
     @cached_property
     def itemsize(self) -> int:
-        return max(self.anatomy.root.parameters(), key=lambda parameter: parameter.numel()).itemsize
+        return max(self.structure.root.parameters(), key=lambda parameter: parameter.numel()).itemsize
 
-    def chunks(self, cut: Cut, work: Workload) -> list[dict[str, Footprint]]:
-        """Each pipeline rank's chunks, by the layer or module that they hold."""
-        ranks = holders(self.anatomy, cut) if cut.num_ranks > 1 else {}
-        counts: list[Counter[tuple[str, int, bool]]] = [Counter() for _ in range(cut.num_ranks)]
-        for key, unit, parameter, numel in self._parameters:
-            for rank in ranks.get(key, (0,)):
-                counts[rank][unit, parameter.itemsize, parameter.requires_grad and not work.lora_rank] += numel
-                if work.lora_rank and parameter.dim() == 2 and unit[-1:].isdigit():
-                    counts[rank][unit, 4, True] += work.lora_rank * sum(parameter.shape)
-        units: list[dict[str, Footprint]] = [{} for _ in counts]
-        for its_units, its_counts in zip(units, counts, strict=True):
-            for (unit, itemsize, is_trainable), numel in its_counts.items():
-                its_units[unit] = add(
-                    [Footprint.of(numel, itemsize, is_trainable), *filter(None, [its_units.get(unit)])]
-                )
-        return units
-
-    @cached_property
-    def _parameters(self) -> list[tuple[int, str, nn.Parameter, int]]:
-        named = self.anatomy.root.named_parameters()
-        return [(id(p), self.anatomy.unit_of(name), p, self.local(p)) for name, p in named]
+    def plan_for(self, settings: Settings, dims: ParallelDims, lora_rank: int) -> Plan:
+        plan = build_plan(self.structure, settings, dims, tensor_parallel=self.plan if dims.tp > 1 else None)
+        return _with_adapters(plan, lora_rank) if lora_rank else plan
 
 
-def add(footprints: list[Footprint]) -> Footprint:
-    return Footprint(*(sum(footprint[index] for footprint in footprints) for index in range(3)))
+def _with_adapters(plan: Plan, rank: int) -> Plan:
+    """The plan as it would be with the model frozen, and low-rank adapters on the matrices of its layers."""
+    specs = {name: replace(spec, is_trainable=False) for name, spec in plan.specs.items()}
+    for name, spec in plan.specs.items():
+        if len(spec.shape) == 2 and spec.unit and spec.unit[-1].isdigit():
+            shape = torch.Size([rank, sum(spec.shape)])
+            adapter = replace(spec, name=f"{name}.lora", shape=shape, split=None, dtypes=DTypes.of(torch.float32))
+            specs[adapter.name] = replace(adapter, is_trainable=True)
+    return replace(plan, specs=specs)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.tensor.distspec import DistSpec
-from colo_plugin.tensor.layout import Layout, Partial, Placement, ProcessMesh, Replicate, Shard
+from colo_plugin.tensor.layout import Partial, Placement, ProcessMesh, Replicate, Shard, TensorLayout
 from colo_plugin.tensor.operations import ELEMENTWISE, KEEPS_SUMS, METADATA, operation_name
 from colo_plugin.tensor.process_group import ColoTensorSpec, ProcessGroup, spell_out
 from colo_plugin.tensor.transfer import Reshard, take, transfer
@@ -22,7 +22,7 @@ _plain = torch._C.DisableTorchFunctionSubclass
 class ColoTensor(torch.Tensor):
     """This rank's shard of a larger tensor. `.shape` is local; `size_global()` is the whole."""
 
-    placed: Layout
+    placed: TensorLayout
 
     def __new__(cls, t: torch.Tensor, spec: ColoTensorSpec | None = None) -> Self:
         spec = spec or ColoTensorSpec(ProcessGroup())
@@ -36,7 +36,7 @@ class ColoTensor(torch.Tensor):
         return cls(t, spec)
 
     @classmethod
-    def wrap(cls, local: torch.Tensor, layout: Layout) -> Self:
+    def wrap(cls, local: torch.Tensor, layout: TensorLayout) -> Self:
         with _plain():
             tensor = local.as_subclass(cls)
         tensor.placed = layout
@@ -47,12 +47,17 @@ class ColoTensor(torch.Tensor):
         with _plain():
             return self.as_subclass(torch.Tensor)
 
+    def _as_block(self) -> ColoTensor:
+        """The same value, with all of the block that `placed` gives this rank."""
+        return self
+
     def size_global(self, dim: int | None = None) -> Any:
         return torch.Size(self.placed.shape) if dim is None else self.placed.shape[dim]
 
     def view_global(self, *shape: Any) -> ColoTensor:
         """A view of the whole tensor, replicated."""
-        whole = self if self.placed.is_whole else self.redistribute(DistSpec())
+        block = self._as_block()
+        whole = block if block.placed.is_whole else block.redistribute(DistSpec())
         return whole.view(*shape)  # type: ignore[return-value]
 
     def redistribute(self, dist_attr: DistSpec) -> ColoTensor:
@@ -96,7 +101,7 @@ class ColoTensor(torch.Tensor):
             def place(result: torch.Tensor) -> torch.Tensor:
                 if type(result) is not torch.Tensor:
                     return result
-                whole = Layout(tuple(result.shape), layouts[0].mesh, (Replicate(),) * len(layouts[0].placements))
+                whole = TensorLayout(tuple(result.shape), layouts[0].mesh, (Replicate(),) * len(layouts[0].placements))
                 return ColoTensor.wrap(result, split or whole)
 
             result = func(*args, **kwargs)
@@ -104,10 +109,10 @@ class ColoTensor(torch.Tensor):
 
 
 class ColoParameter(ColoTensor, torch.nn.Parameter):
-    """A tensor-parallel parameter."""
+    """A parameter of which this rank holds a share."""
 
     @classmethod
-    def around(cls, local: torch.Tensor, layout: Layout, requires_grad: bool) -> ColoParameter:
+    def around(cls, local: torch.Tensor, layout: TensorLayout, requires_grad: bool) -> ColoParameter:
         parameter = torch.Tensor._make_subclass(cls, local, requires_grad)
         parameter.placed = layout
         return parameter
@@ -115,7 +120,7 @@ class ColoParameter(ColoTensor, torch.nn.Parameter):
 
 def shard_tensor(value: torch.Tensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> ColoTensor:
     """A ColoTensor from the whole value, which every rank passes."""
-    layout = Layout(tuple(value.shape), mesh, tuple(placements))
+    layout = TensorLayout(tuple(value.shape), mesh, tuple(placements))
     if value.requires_grad:
         return reshard(ColoTensor.wrap(value, layout.replicated()), mesh, placements)
     return ColoTensor.wrap(take(value, layout), layout)
@@ -123,13 +128,13 @@ def shard_tensor(value: torch.Tensor, mesh: ProcessMesh, placements: Sequence[Pl
 
 def reshard(t: ColoTensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> ColoTensor:
     """The same value on any mesh, with any placements. Every rank of both meshes calls it."""
-    target, world = Layout(t.placed.shape, mesh, tuple(placements)), Group.of()
+    target, world = TensorLayout(t.placed.shape, mesh, tuple(placements)), Group.of()
     if strangers := set(mesh.ranks + t.placed.mesh.ranks) - set(world.ranks):
         raise ValueError(f"Ranks {sorted(strangers)} are not among the {world.size} that were launched.")
-    return ColoTensor.wrap(Reshard.apply(t.to_local(), t.placed, target, world), target)
+    return ColoTensor.wrap(Reshard.apply(t._as_block().to_local(), t.placed, target, world), target)
 
 
-def _works_on_shards(name: str, layout: Layout, tensors: list[torch.Tensor]) -> bool:
+def _works_on_shards(name: str, layout: TensorLayout, tensors: list[torch.Tensor]) -> bool:
     if name not in (KEEPS_SUMS if Partial() in layout.placements else ELEMENTWISE):
         return False
     if name == "where" and len(tensors) == 1:  # that form returns indices
@@ -149,12 +154,12 @@ def _works_on_shards(name: str, layout: Layout, tensors: list[torch.Tensor]) -> 
     return all(map(lines_up, tensors))
 
 
-def _layout_of_shards(local: torch.Tensor, mesh: ProcessMesh, placements: tuple[Placement, ...]) -> Layout:
+def _layout_of_shards(local: torch.Tensor, mesh: ProcessMesh, placements: tuple[Placement, ...]) -> TensorLayout:
     """Shards may be of unequal size, so the ranks tell each other their shapes."""
-    given = Layout(tuple(local.shape), mesh, placements)
+    given = TensorLayout(tuple(local.shape), mesh, placements)
     if given.is_whole:
         return given
-    rows = Layout((len(mesh.ranks), local.dim()), ProcessMesh(mesh.ranks, ["tp"]), (Shard(0),))
+    rows = TensorLayout((len(mesh.ranks), local.dim()), ProcessMesh(mesh.ranks, ["tp"]), (Shard(0),))
     mine = torch.tensor([local.shape], device=local.device)
     shapes = transfer(mine, rows, rows.replicated(), Group.of()).view(*mesh.shape, -1)
     whole, exact = shapes.flatten(0, -2)[0].tolist(), []
@@ -164,7 +169,7 @@ def _layout_of_shards(local: torch.Tensor, mesh: ProcessMesh, placements: tuple[
         whole[placement.dim] = sum(sizes)
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         exact.append(Shard(placement.dim, tuple((span,) for span in spans)))
-    for layout in (Layout(tuple(whole), mesh, placements), Layout(tuple(whole), mesh, tuple(exact))):
+    for layout in (TensorLayout(tuple(whole), mesh, placements), TensorLayout(tuple(whole), mesh, tuple(exact))):
         if [list(layout.local_shape(rank)) for rank in mesh.ranks] == shapes.flatten(0, -2).tolist():
             return layout
     raise ValueError(f"Shards of shapes {shapes.flatten(0, -2).tolist()} do not fit together under {placements}.")

@@ -23,7 +23,10 @@ _COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
 
 
 class Deferred(torch.Tensor):
-    produce: Callable[[], torch.Tensor]
+    """Every way to its values produces them, `data_ptr` included, so no kernel is ever handed a null pointer."""
+
+    source: Callable[[], torch.Tensor]
+    kept: torch.Tensor | None = None  # the values, once they were edited or their address was taken
     is_private_copy = False
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -32,16 +35,34 @@ class Deferred(torch.Tensor):
         shape: Sequence[int],
         dtype: torch.dtype,
         device: torch.device | str,
-        produce: Callable[[], torch.Tensor],
+        source: Callable[[], torch.Tensor],
         strides: Sequence[int] | None = None,
     ) -> Self:
         device = torch.device(device)
         tensor = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), strides=strides, dtype=dtype, device=device)
-        tensor.produce = produce
+        forbid_raw_access(tensor)
+        tensor.source = source
         return tensor
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    def produce(self) -> torch.Tensor:
+        return self.source() if self.kept is None else self.kept
+
+    def _keep(self) -> torch.Tensor:
+        values = self.produce()
+        if values.stride() != self.stride():
+            values = values.new_empty_strided(self.shape, self.stride()).copy_(values)
+        self.kept = values
+        return values
+
+    def data_ptr(self) -> int:
+        """It stays valid for as long as this object lives."""
+        return self._keep().data_ptr()
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return torch.UntypedStorage(0)
@@ -83,12 +104,8 @@ class Deferred(torch.Tensor):
         if func._schema.is_mutable and isinstance(target := tensors[0], Deferred):
             if not target.is_private_copy:
                 target.produce()  # a stand-in with no value has the better message
-                raise Refusal(
-                    f"{func} would change a temporary copy of a sharded weight, and be lost. A model that edits its "
-                    "own weights needs them whole: keep zero_stage below 3, with no offloading."
-                )
-            value = target.produce()
-            target.produce = lambda: value
+                refuse_edit(str(func))
+            target.kept = target.produce()
             run()
             return target
         return run()
@@ -96,6 +113,18 @@ class Deferred(torch.Tensor):
     @classmethod
     def derive(cls, like: torch.Tensor, device: torch.device, produce: Callable[[], torch.Tensor]) -> Deferred:
         return Deferred(like.shape, like.dtype, device, produce, like.stride())
+
+
+def forbid_raw_access(tensor: torch.Tensor) -> None:
+    """C++ code that asks a tensor with no storage for its address gets an error, in place of a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def refuse_edit(what: str) -> NoReturn:
+    raise Refusal(
+        f"{what} would change a temporary copy of a sharded weight, and be lost. A model that edits its "
+        "own weights needs them whole: keep zero_stage below 3, with no offloading."
+    )
 
 
 def _meta_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -104,7 +104,7 @@ class ProcessMesh:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     """A whole shape, a mesh, and one placement for each of its axes."""
 
     shape: tuple[int, ...]
@@ -125,8 +125,8 @@ class Layout:
         """Whether every rank of the mesh holds the whole value."""
         return all(p == Replicate() or size == 1 for p, size in zip(self.placements, self.mesh.shape, strict=True))
 
-    def replicated(self) -> Layout:
-        return Layout(self.shape, self.mesh, (Replicate(),) * len(self.placements))
+    def replicated(self) -> TensorLayout:
+        return TensorLayout(self.shape, self.mesh, (Replicate(),) * len(self.placements))
 
     def block(self, rank: int) -> tuple[Spans, ...]:
         """What `rank` holds, as spans along each dim."""

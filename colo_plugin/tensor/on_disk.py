@@ -69,7 +69,7 @@ class _View(_Source):
 class OnDisk(Deferred):
     """Casts, merges and deep copies stay pending. A weight that a script reads or edits becomes an ordinary one."""
 
-    produce: _Source
+    source: _Source
     is_raw = False  # still on its way from the file to a module
     owner: torch.Tensor | None = None  # the parameter that this was detached from
 
@@ -91,7 +91,7 @@ class OnDisk(Deferred):
         return tensor
 
     def _copy(self, dtype: torch.dtype, device: torch.device) -> OnDisk:
-        make, mapped = self.produce.lend(), self.produce.mapped
+        make, mapped = self.source.lend(), self.source.mapped
         is_exact = mapped is not None and (self.dtype == mapped.dtype or self.itemsize > mapped.itemsize)
         source = _Source(lambda: make().to(device, dtype, copy=True), mapped if is_exact else None)
         return self._like(self, source, dtype, device, self.is_raw)
@@ -107,24 +107,31 @@ class OnDisk(Deferred):
     def _become(self, value: torch.Tensor) -> None:
         """In place, so that modules and optimizers that hold this object keep working."""
         with torch.inference_mode(False):
-            alias = self._like(value, value.produce) if isinstance(value, OnDisk) else value.detach()
+            alias = self._like(value, value.source) if isinstance(value, OnDisk) else value.detach()
             successor = self._in_my_role(alias)
-        own = ("produce", "owner", "is_raw", "_is_param")
+        own = ("source", "owner", "is_raw", "_is_param")
         vars(successor).update({key: item for key, item in vars(self).items() if key not in own})
         torch.utils.swap_tensors(self, successor)
 
+    def unmap(self) -> None:
+        """Let go of the file, once the values are stored elsewhere."""
+        vars(self)["source"] = None
+
     def load(self) -> torch.Tensor:
-        if self.produce is None:
+        if self.source is None:
             raise RuntimeError("This parameter was replaced when its model was sharded. Get it from the model again.")
-        source, owner = self.produce, self.owner
+        source, owner = self.source, self.owner
         values = source.pin()
-        if isinstance(owner, OnDisk) and owner.produce is source:
+        if isinstance(owner, OnDisk) and owner.source is source:
             owner.load()
         with suppress(RuntimeError):  # autograd holds this object, which then stands for the pinned values
             self._become(values)
         return values
 
     # These reach for memory without going through the dispatcher.
+    def data_ptr(self) -> int:
+        return self.load().data_ptr()
+
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.load().untyped_storage()
 
@@ -138,7 +145,7 @@ class OnDisk(Deferred):
         return memo.setdefault(id(self), self._in_my_role(self._copy(self.dtype, self.device)))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return super().__repr__() if self.produce is None else repr(self._in_my_role(self.produce()))
+        return super().__repr__() if self.source is None else repr(self._in_my_role(self.source()))
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -148,11 +155,11 @@ class OnDisk(Deferred):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NEEDS_NO_VALUES or attribute == "requires_grad" or (attribute == "grad" and args[1] is None):
                 return func(*args, **kwargs)
-            if first is not None and first.produce is not None:
+            if first is not None and first.source is not None:
                 if attribute == "data":
                     return None if args[1] is first else first._become(args[1])
                 if name == "detach":
-                    alias = cls._like(first, first.produce)
+                    alias = cls._like(first, first.source)
                     alias.owner = first if isinstance(first, torch.nn.Parameter) else first.owner
                     return alias
                 if name in _CASTS and not (first.requires_grad and torch.is_grad_enabled()):
@@ -172,7 +179,7 @@ class OnDisk(Deferred):
             return cls._postpone(func, args, kwargs, tensors[0])
         may_alias = func._schema.is_mutable or func.is_view
         real_args, real_kwargs = tree_map_only(
-            OnDisk, lambda x: x.produce.pin() if may_alias else x.produce(), (args, kwargs)
+            OnDisk, lambda x: x.source.pin() if may_alias else x.source(), (args, kwargs)
         )
         return func(*real_args, **real_kwargs)
 
@@ -185,19 +192,19 @@ class OnDisk(Deferred):
         like = func(*tree_map_only(OnDisk, on_meta, args), **options)
         wrap = partial(cls._like, device=kwargs.get("device") or first.device, is_raw=True)
         if func.overloadpacket in _COPIES:
-            lent = tree_map_only(OnDisk, lambda x: _Source(x.produce.lend()), args)
+            lent = tree_map_only(OnDisk, lambda x: _Source(x.source.lend()), args)
             return wrap(like, _Source(lambda: func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs)))
         rest = args[1:]
         if isinstance(like, torch.Tensor):
-            return wrap(like, _View(first.produce, lambda base: func(base, *rest, **kwargs)))
+            return wrap(like, _View(first.source, lambda base: func(base, *rest, **kwargs)))
         return [
-            wrap(part, _View(first.produce, lambda base, i=i: func(base, *rest, **kwargs)[i]))  # type: ignore[misc]
+            wrap(part, _View(first.source, lambda base, i=i: func(base, *rest, **kwargs)[i]))  # type: ignore[misc]
             for i, part in enumerate(like)
         ]
 
 
 def cheapest_view(tensor: torch.Tensor) -> torch.Tensor:
     """The values of `tensor`, to be copied into its dtype. They may be in the file's, so a slice reads only itself."""
-    if isinstance(tensor, OnDisk) and tensor.produce.mapped is not None:
-        return tensor.produce.mapped
+    if isinstance(tensor, OnDisk) and tensor.source.mapped is not None:
+        return tensor.source.mapped
     return realize(tensor).detach()

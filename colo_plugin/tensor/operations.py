@@ -160,6 +160,11 @@ ELEMENTWISE = KEEPS_SUMS | frozenset(
 )
 
 
+def is_in_place(func: Callable[..., Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    return name.startswith("__i") and name != "__invert__" if name.endswith("__") else name.endswith("_")
+
+
 def operation_name(func: Callable[..., Any]) -> str:
     """`add` for `torch.add`, `add_` and `__add__`; a property's own name for its getter; `set` for any setter."""
     name = getattr(func, "__name__", "")

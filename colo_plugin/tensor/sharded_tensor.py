@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from colo_plugin.comm.group import Group
+from colo_plugin.comm.group import Group, Pending
 
 
 class ShardedTensor:
@@ -14,8 +14,10 @@ class ShardedTensor:
 
     def __init__(self, tensor: torch.Tensor, process_group: Any = None) -> None:
         self.group = Group.of(process_group)
-        self.whole_shape, self.is_sharded = tensor.shape, False
+        self.whole_shape = tensor.shape
+        self.is_sharded = False
         self._payload = tensor.detach()
+        self._kept_shard: torch.Tensor | None = None
 
     @classmethod
     def from_shard(cls, shard: torch.Tensor, process_group: Any = None) -> ShardedTensor:
@@ -44,16 +46,35 @@ class ShardedTensor:
 
     def shard(self) -> None:
         """Keep this rank's shard and free the rest."""
-        if not self.is_sharded:
+        if self.is_sharded:
+            return
+        shard = self._kept_shard
+        if shard is None:
             length = -(-self._payload.numel() // self.group.size)
             mine = self._payload.flatten()[self.group.index * length :][:length]
-            self._payload, self.is_sharded = mine.new_zeros(length), True
-            self._payload[: len(mine)] = mine
+            shard = mine.new_zeros(length)
+            shard[: len(mine)] = mine
+        self._payload = shard
+        self._kept_shard = None
+        self.is_sharded = True
 
-    def gather(self) -> None:
-        """Become whole again. Every rank of the group calls it."""
-        if self.is_sharded:
-            flat = self._payload.new_empty(self._payload.numel() * self.group.size)
-            self.group.own_part(flat).copy_(self._payload)
-            self.group.all_gather(flat).wait()
-            self._payload, self.is_sharded = flat[: self.whole_shape.numel()].view(self.whole_shape), False
+    def gather(self, out: torch.Tensor | None = None, async_op: bool = False) -> Pending | None:
+        """Become whole again. Every rank of the group calls it. With `async_op`, wait for the result before use.
+
+        `out` is a flat buffer, on any device, that already has this rank's shard in place. The whole is then a copy
+        to read from: the shard stays where it is, and `shard()` goes back to it.
+        """
+        if not self.is_sharded:
+            return None
+        if out is None:
+            out = self._payload.new_empty(self._payload.numel() * self.group.size)
+            self.group.local_shard(out).copy_(self._payload)
+        else:
+            self._kept_shard = self._payload
+        pending = self.group.all_gather(out)
+        self._payload = out[: self.whole_shape.numel()].view(self.whole_shape)
+        self.is_sharded = False
+        if async_op:
+            return pending
+        pending.wait()
+        return None

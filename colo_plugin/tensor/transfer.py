@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from colo_plugin.comm.group import Group, world_rank
-from colo_plugin.tensor.layout import Box, Layout, Partial, Replicate, common_boxes, cut_block
+from colo_plugin.tensor.layout import Box, Partial, Replicate, TensorLayout, common_boxes, cut_block
 
 
 class Move(NamedTuple):
@@ -19,7 +19,7 @@ class Move(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def moves_to(receiver: int, source: Layout, target: Layout) -> list[Move]:
+def moves_to(receiver: int, source: TensorLayout, target: TensorLayout) -> list[Move]:
     """The pieces whose sum is `receiver`'s part of `target`."""
     if (source.mesh.shape, source.placements) == (target.mesh.shape, target.placements):
         return [Move(source.mesh.ranks[target.mesh.ranks.index(receiver)], (), ())]
@@ -37,7 +37,7 @@ def moves_to(receiver: int, source: Layout, target: Layout) -> list[Move]:
     return [move for _, move in sorted(moves, key=lambda entry: entry[0])]
 
 
-def transfer(local: torch.Tensor, source: Layout, target: Layout, group: Group) -> torch.Tensor:
+def transfer(local: torch.Tensor, source: TensorLayout, target: TensorLayout, group: Group) -> torch.Tensor:
     """This rank's part of `target`. Every rank of both meshes calls it."""
     me = world_rank()
     sends = [
@@ -57,7 +57,7 @@ def transfer(local: torch.Tensor, source: Layout, target: Layout, group: Group) 
     return result
 
 
-def take(value: torch.Tensor, layout: Layout) -> torch.Tensor:
+def take(value: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     """This rank's part of a whole value, as a new tensor."""
     me = world_rank()
     if me not in layout.mesh.ranks or any(layout.term(me)):
@@ -66,17 +66,26 @@ def take(value: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 @lru_cache(maxsize=4096)
-def borrowed_boxes(layout: Layout, rank: int) -> list[Box]:
+def borrowed_boxes(layout: TensorLayout, rank: int) -> list[Box]:
     """The parts of `rank`'s shard that an earlier rank also holds, on a mesh of one axis."""
     earlier = itertools.takewhile(lambda other: other != rank, layout.mesh.ranks)
     return [here for other in earlier for here, _ in common_boxes(layout.block(rank), layout.block(other))]
+
+
+def drop_borrowed(local: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
+    """Zero, in place, the spans of this rank's shard that another rank owns, so that a sum counts them once."""
+    for box in borrowed_boxes(layout, world_rank()):
+        local[box] = 0
+    return local
 
 
 class Reshard(torch.autograd.Function):
     """`transfer`, differentiably. A replica's gradient is taken to be the same on every rank."""
 
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, source: Layout, target: Layout, group: Group) -> torch.Tensor:
+    def forward(
+        ctx: Any, local: torch.Tensor, source: TensorLayout, target: TensorLayout, group: Group
+    ) -> torch.Tensor:
         ctx.route = (_gradient_layout(target), _gradient_layout(source), group)
         return transfer(local, source, target, group)
 
@@ -85,6 +94,8 @@ class Reshard(torch.autograd.Function):
         return transfer(grad, *ctx.route), None, None, None
 
 
-def _gradient_layout(layout: Layout) -> Layout:
+def _gradient_layout(layout: TensorLayout) -> TensorLayout:
     # Each term of a sum gets the whole gradient.
-    return Layout(layout.shape, layout.mesh, tuple(Replicate() if p == Partial() else p for p in layout.placements))
+    return TensorLayout(
+        layout.shape, layout.mesh, tuple(Replicate() if p == Partial() else p for p in layout.placements)
+    )

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.ops.patches import Patches
-from colo_plugin.ops.weight import weights_of
+from colo_plugin.params.parameter import LocalView, params_of
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.slots import Slot, wrap_forward
 from colo_plugin.tensor_parallel.heads import HeadShare
 from colo_plugin.tensor_parallel.plan import HEAD_COUNTS
 
@@ -43,10 +44,10 @@ def localize(attention: nn.Module, share: HeadShare, width: int, patches: Patche
         if "config" in attributes:
             counts = {name: changes[name][1] for name in (*HEAD_COUNTS, *_KV_COUNTS)}
             patches.set(module, "config", _ConfigView(attributes["config"], counts))
-        if sinks := weights_of(module).get("sinks"):
-            patches.set(sinks, "reader", lambda sinks=sinks: sinks.read_local()[own_heads])
+        if sinks := params_of(module).get("sinks"):
+            patches.set(sinks, "view", LocalView(rows=own_heads))
         if isinstance(module, nn.Embedding) and module.embedding_dim == share.num_heads:  # a relative position bias
-            patches.wrap(module, "forward", lambda forward, ids: forward(ids)[..., own_heads])
+            wrap_forward(module, Slot.TENSOR_PARALLEL, lambda forward, ids: forward(ids)[..., own_heads], patches)
 
 
 def own_heads_of(name: str, value: torch.Tensor, share: HeadShare, batch_size: int) -> torch.Tensor:

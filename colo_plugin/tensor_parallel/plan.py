@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from colo_plugin.ops.anatomy import Anatomy, is_transposed, is_within, lineage
+from colo_plugin.params.structure import ModelStructure, is_transposed, is_within, lineage
 from colo_plugin.tensor.layout import Shard, Spans, even_spans
 from colo_plugin.tensor_parallel.heads import HeadShare, share_heads
 
@@ -62,37 +62,39 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}", f"*.{pattern}")
 
 
-def plan_tensor_parallel(anatomy: Anatomy, tp: int) -> TensorPlan:
-    return find_splits(anatomy, tp) if tp > 1 else TensorPlan()
+def plan_tensor_parallel(structure: ModelStructure, tp: int) -> TensorPlan:
+    return find_splits(structure, tp) if tp > 1 else TensorPlan()
 
 
-def find_splits(anatomy: Anatomy, tp: int) -> TensorPlan:
+def find_splits(structure: ModelStructure, tp: int) -> TensorPlan:
     """On one rank too, where the plan only describes the model's blocks."""
-    return _Planner(anatomy, tp).plan
+    return _Planner(structure, tp).plan
 
 
 class _Planner:
-    def __init__(self, anatomy: Anatomy, tp: int) -> None:
-        self.anatomy, self.tp, self.plan = anatomy, tp, TensorPlan()
-        self.uses = Counter(p for module in anatomy.modules.values() for p in module.parameters(recurse=False))
+    def __init__(self, structure: ModelStructure, tp: int) -> None:
+        self.structure, self.tp, self.plan = structure, tp, TensorPlan()
+        self.uses = Counter(p for module in structure.modules.values() for p in module.parameters(recurse=False))
         self._split_vocabulary()
         free = self._projections()
         for row in sorted((p for p in free if p.style == "rowwise"), key=lambda p: -p.name.count(".")):
             self._add_region(row, free)
-        for name, module in anatomy.modules.items():
+        for name, module in structure.modules.items():
             if self._style(name) != "replicate" and self._split_experts(module):
                 self.plan.experts.append(module)
         # Inside attention, another layer's gather would mix whole gradients with partial ones.
         closed = {member for region in self.plan.regions if region.heads for member in region.module.modules()}
         for projection in free:
             sides = projection.features(True), projection.features(False)
-            is_large = min(sides) * 4 >= anatomy.width and any(is_within(projection.name, s) for s in anatomy.stacks)
+            is_large = min(sides) * 4 >= structure.width and any(
+                is_within(projection.name, s) for s in structure.stacks
+            )
             if (projection.style or is_large) and projection.module not in closed and sides[1] >= tp:
                 self._split(projection, self._even(sides[1]))
                 self.plan.loose.append(projection)
 
     def _style(self, name: str) -> str | None:
-        return next((style for pattern, style in self.anatomy.styles if matches(name, pattern)), None)
+        return next((style for pattern, style in self.structure.styles if matches(name, pattern)), None)
 
     def _even(self, length: int, copies: int = 1, scale: int = 1) -> list[Spans]:
         return [
@@ -101,9 +103,9 @@ class _Planner:
         ]
 
     def _split_vocabulary(self) -> None:
-        ends = self.anatomy.embeddings + self.anatomy.heads
+        ends = self.structure.embeddings + self.structure.heads
         kept = {
-            p for name, m in self.anatomy.modules.items() if m in ends and self._style(name) == "replicate"
+            p for name, m in self.structure.modules.items() if m in ends and self._style(name) == "replicate"
             for p in m.parameters()
         }  # fmt: skip
         for module in ends:
@@ -113,11 +115,11 @@ class _Planner:
                         self.plan.splits[parameter] = Shard(0, tuple(self._even(len(parameter))))
 
     def _projections(self) -> list[Projection]:
-        anatomy, found = self.anatomy, []
-        members = {m for base, inputs, outputs in anatomy.adapted.values() for m in (base, *inputs, *outputs)}
-        for name, module in anatomy.modules.items():
-            base, inputs, outputs = anatomy.adapted.get(module, (module, [], []))
-            is_free = module not in members and base in anatomy.linears and base not in anatomy.heads
+        structure, found = self.structure, []
+        members = {m for base, inputs, outputs in structure.adapted.values() for m in (base, *inputs, *outputs)}
+        for name, module in structure.modules.items():
+            base, inputs, outputs = structure.adapted.get(module, (module, [], []))
+            is_free = module not in members and base in structure.linears and base not in structure.heads
             if is_free and all(self.uses[p] == 1 for p in base.parameters()) and self._style(name) != "replicate":
                 found.append(Projection(name, module, base, inputs, outputs, self._style(name)))
         return found
@@ -129,7 +131,7 @@ class _Planner:
                 break
         else:
             return
-        parent = self.anatomy.modules[lineage(columns[0].name)[-1]]
+        parent = self.structure.modules[lineage(columns[0].name)[-1]]
         is_attention = re.search("Attention|Attn|MLA", type(parent).__name__)
         heads = self._share_heads(parent, columns, row) if is_attention else None
         if is_attention and heads is None:
@@ -140,11 +142,11 @@ class _Planner:
             for projection, its_spans in zip((*columns, row), spans, strict=True):
                 self._split(projection, its_spans)
                 free.remove(projection)
-            self.plan.regions.append(RegionPlan(self.anatomy.modules[ancestor], columns, row, heads))
+            self.plan.regions.append(RegionPlan(self.structure.modules[ancestor], columns, row, heads))
 
     def _share_heads(self, attention: nn.Module, columns: list[Projection], row: Projection) -> list[HeadShare] | None:
         width, size = row.features(True), _first_number([attention], _HEAD_SIZES)
-        num_heads = width // size if size else _first_number([attention, self.anatomy.config], HEAD_COUNTS)
+        num_heads = width // size if size else _first_number([attention, self.structure.config], HEAD_COUNTS)
         if not num_heads or width % num_heads:
             return None
         sizes = {_role(column): column.features(False) // (width // num_heads) for column in columns}

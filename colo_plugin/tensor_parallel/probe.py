@@ -2,128 +2,191 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from colo_plugin.comm.group import Group
-from colo_plugin.ops.scope import Scope
-from colo_plugin.ops.weight import Weight
+from colo_plugin.comm.group import CommunicationError
+from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.prober import Failure, Prober, first_tensor
+from colo_plugin.params.rng import RngFork
+from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.tensor.transfer import take
 from colo_plugin.tensor_parallel.local_heads import PER_HEAD_ARGUMENTS
-from colo_plugin.tensor_parallel.region import ExpertsRegion, Forward, LinearRegion, Mode, Region, first_tensor
+from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, fresh, in_float32, is_close
+from colo_plugin.tensor_parallel.region import Arguments, ExpertsRegion, LinearRegion, Mode, Region
+
+_ABOUT = "the tensor-parallel probe"
 
 
-def is_close(got: torch.Tensor, want: torch.Tensor) -> bool:
-    is_coarse = want.dtype.itemsize < 4 or (want.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32")
-    tolerance = 2e-2 if is_coarse else 1e-4
-    return got.shape == want.shape and bool((got.float() - want.float()).norm() <= tolerance * want.float().norm())
+@dataclass(frozen=True)
+class Verdict:
+    modes: Mapping[Region, Mode]  # of those that the sample reached; text does not reach a vision tower
+    partial: frozenset[ManagedParam]  # replicated, and used inside a local region
+
+    def apply(self, patches: Patches) -> None:
+        for region, mode in self.modes.items():
+            region.set_mode(mode)
+            patches.on_undo(partial(region.set_mode, Mode.GATHERED))
+        for param in self.partial:
+            patches.set(param, "is_partial", True)
 
 
-def weights_inside(outputs: Iterable[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> set[Weight] | None:
-    """The weights whose gradients are partial; `None` if the graph mixes partial gradients with whole ones."""
+def choose_modes(regions: Sequence[Region], layers: Sequence[nn.Module], prober: Prober) -> Verdict:
+    """Every rank calls it. The regions are left gathered."""
+    modes: dict[Region, Mode] = {}
+    passes = []
+    for is_training in (True, False):
+        with Patches() as patches:
+            trials = _Trials(prober, modes, is_training)
+            for region in regions:
+                wrap_forward(region.module, Slot.PROBE, partial(trials.run, region), patches)
+                patches.on_undo(partial(region.set_mode, Mode.GATHERED))
+            if not isinstance(prober.run(is_training=is_training), Failure):
+                passes.append(is_training)
+    # A value can also leave a region by a side door, such as keys shared between layers. Only the whole graph shows it.
+    attention = [region for region in modes if isinstance(region, LinearRegion) and region.heads]
+    for suspects in ([], attention, list(modes)):
+        modes |= dict.fromkeys(suspects, Mode.GATHERED)
+        inside = _trace_whole_graph(modes, layers, prober, passes)
+        if not prober.world.any(inside is None, _ABOUT) and inside is not None:
+            return Verdict(modes, frozenset(inside))
+    return Verdict(modes, frozenset())
+
+
+def _trace_whole_graph(
+    modes: Mapping[Region, Mode], layers: Sequence[nn.Module], prober: Prober, passes: list[bool]
+) -> set[ManagedParam] | None:
+    outputs: list[torch.Tensor] = []
+    with Patches() as patches, prober.context.using(is_dry=True):
+        Verdict(modes, frozenset()).apply(patches)
+        for module in (*layers, *(region.module for region in modes)):
+            hook = module.register_forward_hook(lambda _, __, output: outputs.append(first_tensor(output)))
+            patches.on_undo(hook.remove)
+        results = [prober.run(is_training=is_training, with_graph=True) for is_training in passes]
+    has_run = True in passes and not any(isinstance(result, Failure) for result in results)
+    return params_inside(outputs) if has_run else None
+
+
+def params_inside(outputs: Iterable[torch.Tensor], inputs: Sequence[torch.Tensor] = ()) -> set[ManagedParam] | None:
+    """The parameters whose gradients are partial; `None` if the graph mixes partial gradients with whole ones."""
     sides: dict[Any, bool] = {}
     pending: list[tuple[Any, bool]] = [(output.grad_fn, False) for output in outputs]
     while pending:
         node, is_inside = pending.pop()
         if node is None or sides.get(node) == is_inside:
             continue
-        weights, below = getattr(node, "weights", []), getattr(node, "input_is_inside", None)
+        params = getattr(node, "params", [])
+        below = getattr(node, "input_is_inside", None)
         is_input = any(getattr(node, "variable", None) is tensor for tensor in inputs)
         if node in sides or below == is_inside or (is_inside and (is_input or getattr(node, "is_gathered", False))):
             return None
         sides[node] = is_inside
-        anchors = [weight.scope.anchor.grad_fn for weight in weights]
+        anchors = [param.context.anchor.grad_fn for param in params]
         children = [child for child, _ in node.next_functions if child not in anchors]
         pending += [(child, is_inside if below is None else below) for child in children]
-        if any(sides.setdefault(weight, is_inside) != is_inside for weight in weights if weight.split is None):
+        if any(sides.setdefault(param, is_inside) != is_inside for param in params if param.spec.split is None):
             return None
-    return {weight for weight, is_inside in sides.items() if isinstance(weight, Weight) and is_inside}
+    return {param for param, is_inside in sides.items() if isinstance(param, ManagedParam) and is_inside}
 
 
-def choose_modes(
-    regions: list[Region], layers: list[nn.Module], scope: Scope, world: Group, run_sample: Callable[[bool], bool]
-) -> None:
-    """`run_sample(with_graph)` runs the model on every rank, and says on all of them whether that worked."""
-    verdicts: dict[Any, Mode] = {}
-    for region in regions:
-        region.on_next_call = partial(_try_region, region, verdicts)
-    run_sample(False)
-    for region in regions:
-        region.on_next_call = None
-        region.set_mode(verdicts.get(region, region.mode))
-    # A value can also leave a region by a side door, such as keys shared between layers. Only the whole graph shows it.
-    for suspects in ([], [r for r in regions if isinstance(r, LinearRegion) and r.share], regions):
-        for region in suspects:
-            region.set_mode(Mode.GATHERED)
-        outputs: list[torch.Tensor] = []
-        with ExitStack() as stack:
-            stack.enter_context(scope.setting(is_dry=True))
-            for module in (*layers, *(region.module for region in regions)):
-                hook = module.register_forward_hook(lambda _, __, out, into=outputs: into.append(first_tensor(out)))
-                stack.enter_context(hook)
-            has_run = run_sample(True)
-        inside = weights_inside(outputs) if has_run else None
-        if not any(world.largest([inside is None], "the tensor-parallel probe")) and inside is not None:
-            for weight in inside:
-                weight.is_partial = True
-            return
-
-
-def _try_region(region: Region, verdicts: dict[Any, Mode], call: Forward, arguments: dict[str, Any]) -> None:
-    # Gathering every layer's experts would take long, and they differ in their values only.
-    kind = (type(region.module), *(p.shape for p in region.module.parameters()))
-    if isinstance(region, ExpertsRegion) and kind in verdicts:
-        return region.set_mode(verdicts[kind])
-    _, want = _observe(region, call, arguments)
-    mode = next((mode for mode in region.modes if _agrees(region, mode, call, arguments, want)), Mode.GATHERED)
-    verdicts[kind] = verdicts[region] = mode
-    # The pass goes on gathered, since a later region's reference run may read what this one hands on.
-    region.set_mode(mode if isinstance(region, ExpertsRegion) else Mode.GATHERED)
-
-
-def _observe(region: Region, call: Forward, arguments: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, and the value to compare: the row's input, which shows a fault even if the row starts as zeros."""
-    seen: list[torch.Tensor] = []
-    if isinstance(region, LinearRegion):
-        region.on_row_input = seen.append
+def attempt(action: Callable[[], Any]) -> Any:
+    """Its result, or `None` if the module's code does not fit these shapes or dtypes."""
     try:
-        output = first_tensor(region.run(call, {name: _fresh(value) for name, value in arguments.items()}))
-    finally:
+        return action()
+    except (CommunicationError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return None
+
+
+class _Trials:
+    """One pass, which tries each region on its first inputs. Training picks a mode, and evaluation has to agree."""
+
+    def __init__(self, prober: Prober, modes: dict[Region, Mode], is_training: bool) -> None:
+        self.is_training = is_training
+        self.prober = prober
+        self.tp = prober.context.tp
+        self.modes = modes
+        self.found: dict[Hashable, Mode] = {}
+        self.seen: set[Region] = set()
+
+    def run(self, region: Region, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if region not in self.seen:
+            self.seen.add(region)
+            # Gathering every layer's experts would take long, and they differ in their values only.
+            is_experts = isinstance(region, ExpertsRegion)
+            kind = (type(region.module), *(p.shape for p in region.module.parameters())) if is_experts else region
+            if kind not in self.found:
+                with self.prober.unrecorded():
+                    self.found[kind] = self._best_mode(region, *region.bind(forward, args, kwargs))
+            self.modes[region] = self.found[kind]
+            # The pass goes on gathered, since a later region's reference run may read what this one hands on.
+            region.set_mode(self.modes[region] if is_experts else Mode.GATHERED)
+        return forward(*args, **kwargs)
+
+    def _best_mode(self, region: Region, call: Forward, arguments: Arguments) -> Mode:
+        candidates = region.local_modes if self.is_training else (self.modes.get(region, Mode.GATHERED),)
+        if Mode.GATHERED in candidates:
+            return Mode.GATHERED
+        with in_float32(region.module, self.prober):
+            mode = self._first_that_agrees(region, candidates, call, arguments, TOLERANCE)
+        if mode != Mode.GATHERED and self.prober.structure.float32_kernels:  # the real kernels have not run yet
+            return self._first_that_agrees(region, [mode], call, arguments, COARSE_TOLERANCE)
+        return mode
+
+    def _first_that_agrees(
+        self, region: Region, candidates: Sequence[Mode], call: Forward, arguments: Arguments, tolerance: float
+    ) -> Mode:
+        region.set_mode(Mode.GATHERED)
+        reference = attempt(lambda: _observe(region, call, arguments))
+        if self.tp.any(reference is None, _ABOUT):
+            return Mode.GATHERED
+        want = reference[1]
         if isinstance(region, LinearRegion):
-            region.on_row_input = None
-    return output, (seen[0] if seen else output).detach()
+            if want.shape[-1] != region.row.width:
+                return Mode.GATHERED
+            want = take(want, region.row.layout(want))
+        for mode in candidates:
+            region.set_mode(mode)
+            if not self.tp.any(not attempt(lambda: _is_sound(region, call, arguments)), _ABOUT):
+                _, got = _observe(region, call, arguments)
+                if not self.tp.any(not is_close(got, want, tolerance), _ABOUT):
+                    return mode
+        return Mode.GATHERED
 
 
-def _fresh(value: Any) -> Any:
-    return value.clone() if isinstance(value, torch.Tensor) else value  # a module may change its input in place
-
-
-def _agrees(region: Region, mode: Mode, call: Forward, arguments: dict[str, Any], want: torch.Tensor) -> bool:
-    tp = region.scope.tp
-    region.set_mode(mode)
+def _is_sound(region: Region, call: Forward, arguments: Arguments) -> bool:
+    """With no collective, so a crash on one rank strands no other."""
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
         if isinstance(value, torch.Tensor) and value.is_floating_point() and name not in PER_HEAD_ARGUMENTS
     }
-    try:
-        with torch.enable_grad(), region.scope.setting(is_dry=True):
-            output, _ = _observe(region, call, arguments | leaves)
-        is_sound = weights_inside([output], list(leaves.values())) is not None
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # the module's code does not fit local shapes
-        is_sound = False
-    if any(tp.largest([not is_sound], "the tensor-parallel probe")):
-        return False
-    _, got = _observe(region, call, arguments)
-    if isinstance(region, LinearRegion):
-        if want.shape[-1] != region.row.width:
-            return False
-        want = take(want, region.row.layout(want))
-    return not any(tp.largest([not is_close(got, want)], "the tensor-parallel probe"))
+    with torch.enable_grad(), region.context.using(is_dry=True):
+        output, _ = _observe(region, call, arguments | leaves)
+    return params_inside([output], list(leaves.values())) is not None
+
+
+def _observe(region: Region, call: Forward, arguments: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, and the value to compare: the row's input, which shows a fault even if the row starts as zeros."""
+    row_inputs: list[torch.Tensor] = []
+
+    def note_input(forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        row_inputs.append(x)
+        return forward(x, *args, **kwargs)
+
+    rng = RngFork(region.context.device)
+    with Patches() as patches:
+        if isinstance(region, LinearRegion):
+            wrap_forward(region.row.projection.module, Slot.PROBE, note_input, patches)
+        rng.start(0)
+        patches.on_undo(rng.end)
+        upcasts = region.context.state.upcasts
+        output = first_tensor(call({name: fresh(value, upcasts) for name, value in arguments.items()}))
+    return output, (row_inputs[0] if row_inputs else output).detach()

@@ -7,26 +7,37 @@ sees whole tensors, and any architecture is exact. Once a probe has shown it saf
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
-from colo_plugin.ops.collectives import Enter, Gather, Scatter, Sum, last_dim_layout
+from colo_plugin.config import Refusal
 from colo_plugin.ops.linear import LocalLinear
-from colo_plugin.ops.patches import Patches
-from colo_plugin.ops.randomness import Detour
-from colo_plugin.ops.scope import Scope
-from colo_plugin.ops.weight import weights_of
+from colo_plugin.ops.mappings import (
+    CopyToTPRegion,
+    GatherFromTPRegion,
+    ReduceFromTPRegion,
+    ScatterToTPRegion,
+    last_dim_layout,
+    reduce_scatter_to_sequence_region,
+    sequence_shard_of,
+)
+from colo_plugin.params.parameter import LocalView, params_of
+from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.prober import first_tensor
+from colo_plugin.params.rng import RngFork
+from colo_plugin.params.slots import Forward, Slot, wrap_forward
+from colo_plugin.tensor.layout import TensorLayout
 from colo_plugin.tensor_parallel.local_heads import PER_HEAD_ARGUMENTS, localize, own_heads_of
-from colo_plugin.tensor_parallel.plan import Projection, RegionPlan
+from colo_plugin.tensor_parallel.plan import Projection, RegionPlan, TensorPlan
 
-Forward = Callable[..., Any]
 Linears = Mapping[nn.Module, LocalLinear]
+Arguments = dict[str, Any]
 
 
 class Mode(Enum):
@@ -35,11 +46,20 @@ class Mode(Enum):
     FROM_COLUMNS = "local from the columns' inputs"  # for a module that also uses its input whole, as a residual
 
 
-def first_tensor(tree: Any) -> torch.Tensor:
-    return next(leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+def split_layers(plan: TensorPlan, linears: Linears, context: PassContext, patches: Patches) -> list[Region]:
+    """Add the collectives to the layers that this pipeline stage holds."""
+
+    def is_here(module: nn.Module) -> bool:
+        return all(param.storage is not None for param in params_of(module).values())
+
+    for projection in plan.loose:
+        if is_here(projection.base):
+            wrap_forward(projection.module, Slot.TENSOR_PARALLEL, SplitLinear(projection, linears).gathered, patches)
+    regions: list[Region] = [LinearRegion(each, linears, patches) for each in plan.regions if is_here(each.row.base)]
+    return regions + [ExpertsRegion(module, context, patches) for module in plan.experts if is_here(module)]
 
 
-def has_dropout(module: nn.Module) -> bool:
+def _has_dropout(module: nn.Module) -> bool:
     return any(
         isinstance(value, float) and value > 0 and (name == "p" or "drop" in name)
         for member in module.modules()
@@ -48,43 +68,48 @@ def has_dropout(module: nn.Module) -> bool:
 
 
 class SplitLinear:
-    """A projection with its own collectives."""
+    """A column-parallel or row-parallel linear layer with its own collectives."""
 
     def __init__(self, projection: Projection, linears: Linears) -> None:
-        self.projection, self.base = projection, linears[projection.base]
-        self.scope = self.base.weight.scope
-        assert self.base.weight.split is not None
-        self.width = self.base.weight.shape[self.base.weight.split.dim]  # whole, unlike the module's weight by now
+        self.projection = projection
+        self.param = linears[projection.base].param
+        self.context = self.param.context
+        assert self.param.spec.split is not None
+        self.split = self.param.spec.split
+        self.width = self.param.spec.shape[self.split.dim]
         for module in (projection.base, *projection.adapter_inputs, *projection.adapter_outputs):
             linears[module].can_overlap = True
-            for weight in weights_of(module).values():
-                weight.is_partial = weight.split is None
+            for param in params_of(module).values():
+                param.is_partial = param.spec.split is None
         if projection.is_row:
             for module in (projection.base, *projection.adapter_outputs):
-                linears[module].adds_bias = self.scope.tp.index == 0
+                linears[module].adds_bias = self.context.tp.index == 0
 
-    def layout(self, x: torch.Tensor) -> Any:
-        assert self.base.weight.split is not None
-        return last_dim_layout(x, self.width, self.base.weight.split, self.scope)
+    def layout(self, x: torch.Tensor) -> TensorLayout:
+        return last_dim_layout(x, self.width, self.split, self.context)
 
     def gathered(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.projection.is_row:
-            return Sum.apply(forward(Scatter.apply(x, self.layout(x), self.scope), *args, **kwargs), self.scope)
-        return Gather.apply(forward(Enter.apply(x, self.scope), *args, **kwargs), self.layout(x), self.scope)
+            output = forward(ScatterToTPRegion.apply(x, self.layout(x), self.context), *args, **kwargs)
+            return ReduceFromTPRegion.apply(output, self.context)
+        output = forward(CopyToTPRegion.apply(x, self.context), *args, **kwargs)
+        return GatherFromTPRegion.apply(output, self.layout(x), self.context)
 
 
 class Region:
-    modes: tuple[Mode, ...] = (Mode.FROM_INPUTS,)
+    """A block with split weights. In every `Mode`, it takes and gives the same values on all the tp ranks."""
 
-    def __init__(self, module: nn.Module, scope: Scope, patches: Patches) -> None:
-        self.module, self.scope, self.mode = module, scope, Mode.GATHERED
+    local_modes: tuple[Mode, ...] = (Mode.FROM_INPUTS,)
+
+    def __init__(self, module: nn.Module, context: PassContext, patches: Patches) -> None:
+        self.module = module
+        self.context = context
+        self.mode = Mode.GATHERED
         self.local_patches = Patches()
-        self.was_probed = False  # text alone does not reach a vision tower or cross-attention
-        self.on_next_call: Callable[[Forward, dict[str, Any]], None] | None = None
         parameters = inspect.signature(module.forward).parameters.values()
         self.positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-        patches.wrap(module, "forward", self._forward)
-        patches.undoers.append(self.local_patches.undo)
+        wrap_forward(module, Slot.TENSOR_PARALLEL, self._forward, patches)
+        patches.on_undo(self.local_patches.undo)
 
     def set_mode(self, mode: Mode) -> None:
         self.local_patches.undo()
@@ -95,80 +120,88 @@ class Region:
     def localize(self) -> None:
         raise NotImplementedError
 
-    def _forward(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    def bind(self, forward: Forward, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Forward, Arguments]:
+        """All the arguments by name, and a function that passes such a mapping on as the caller did."""
         names = [*self.positional, *(f"argument{index}" for index in range(len(args)))][: len(args)]
 
-        def call(arguments: dict[str, Any]) -> Any:
+        def call(arguments: Arguments) -> Any:
             named = dict(arguments)
             return forward(*[named.pop(name) for name in names], **named)
 
-        arguments = dict(zip(names, args, strict=True)) | kwargs
-        if trial := self.on_next_call:
-            self.on_next_call, self.was_probed = None, True
-            trial(call, arguments)
-        return self.run(call, arguments)
+        return call, dict(zip(names, args, strict=True)) | kwargs
 
-    def run(self, call: Forward, arguments: dict[str, Any]) -> Any:
+    def _forward(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self.mode == Mode.GATHERED:
+            return forward(*args, **kwargs)
+        return self.run_locally(*self.bind(forward, args, kwargs))
+
+    def run_locally(self, call: Forward, arguments: Arguments) -> Any:
         raise NotImplementedError
 
     def enter(self, value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(self.enter, value))
-        is_outside = isinstance(value, torch.Tensor) and value.requires_grad and not hasattr(value, "colo_compact")
-        return Enter.apply(value, self.scope) if is_outside else value
+        is_outside = isinstance(value, torch.Tensor) and value.requires_grad and sequence_shard_of(value) is None
+        return CopyToTPRegion.apply(value, self.context) if is_outside else value
 
 
 class ExpertsRegion(Region):
-    def localize(self) -> None:
-        for name, weight in weights_of(self.module).items():
-            if weight.split:
-                self.local_patches.set(weight, "reader", weight.read_local)
-            elif name == "down_proj_bias":
-                self.local_patches.set(weight, "reader", lambda w=weight: w.read_local() * (self.scope.tp.index == 0))
+    """Experts that are stacked in one tensor, each split like an MLP."""
 
-    def run(self, call: Forward, arguments: dict[str, Any]) -> Any:
-        if self.mode == Mode.GATHERED:
-            return call(arguments)
-        return Sum.apply(call({name: self.enter(value) for name, value in arguments.items()}).clone(), self.scope)
+    def localize(self) -> None:
+        for name, param in params_of(self.module).items():
+            if param.spec.split:
+                self.local_patches.set(param, "view", LocalView())
+            elif name == "down_proj_bias":
+                self.local_patches.set(param, "view", LocalView(is_zeroed=self.context.tp.index > 0))
+
+    def run_locally(self, call: Forward, arguments: Arguments) -> Any:
+        output = call({name: self.enter(value) for name, value in arguments.items()})
+        return ReduceFromTPRegion.apply(output.clone(), self.context)
 
 
 class LinearRegion(Region):
-    """Attention, or an MLP."""
+    """Attention, or an MLP: column-parallel layers, and then one row-parallel layer."""
 
-    modes = (Mode.FROM_INPUTS, Mode.FROM_COLUMNS)
+    local_modes = (Mode.FROM_INPUTS, Mode.FROM_COLUMNS)
 
     def __init__(self, plan: RegionPlan, linears: Linears, patches: Patches) -> None:
         self.row = SplitLinear(plan.row, linears)
-        super().__init__(plan.module, self.row.scope, patches)
-        self.share = plan.heads[self.scope.tp.index] if plan.heads else None
-        self.detour = Detour(self.scope.device) if has_dropout(plan.module) else None
+        super().__init__(plan.module, self.row.context, patches)
+        self.heads = plan.heads[self.context.tp.index] if plan.heads else None
+        self.rng = RngFork(self.context.device) if _has_dropout(plan.module) else None
         self.entered: dict[torch.Tensor, torch.Tensor] = {}  # so that q, k and v share one reduction
-        self.on_row_input: Callable[[torch.Tensor], None] | None = None
-        self.leave: Callable[[torch.Tensor], torch.Tensor] = lambda x: Sum.apply(x, self.scope)
+        self.scatters_sequence = False  # under sequence parallelism, the row's all-reduce is a reduce-scatter
         for column in plan.columns:
-            patches.wrap(column.module, "forward", partial(self._column, SplitLinear(column, linears)))
-        patches.wrap(plan.row.module, "forward", self._row)
+            wrapper = partial(self._column, SplitLinear(column, linears))
+            wrap_forward(column.module, Slot.TENSOR_PARALLEL, wrapper, patches)
+        wrap_forward(plan.row.module, Slot.TENSOR_PARALLEL, self._row, patches)
 
     def localize(self) -> None:
-        if self.share:
-            localize(self.module, self.share, self.row.width, self.local_patches)
+        if self.heads:
+            localize(self.module, self.heads, self.row.width, self.local_patches)
 
-    def run(self, call: Forward, arguments: dict[str, Any]) -> Any:
-        if self.mode == Mode.GATHERED:
-            return call(arguments)
+    def run_locally(self, call: Forward, arguments: Arguments) -> Any:
+        num_whole_reads = self.row.param.num_whole_reads
         try:
-            return call({name: self._local_argument(name, arguments) for name in arguments})
+            output = call({name: self._local_argument(name, arguments) for name in arguments})
         finally:
             self.entered.clear()
-            if self.detour:
-                self.detour.end()
+            if self.rng:
+                self.rng.end()
+        if self.row.param.num_whole_reads != num_whole_reads:
+            raise Refusal(
+                f"{type(self.module).__name__} now reads {self.row.param.spec.name} itself, where it called that layer "
+                "when the model was sharded. Replace its forward before the model is sharded."
+            )
+        return output
 
-    def _local_argument(self, name: str, arguments: dict[str, Any]) -> Any:
+    def _local_argument(self, name: str, arguments: Arguments) -> Any:
         value = arguments[name]
-        if self.share and name in PER_HEAD_ARGUMENTS and isinstance(value, torch.Tensor):
+        if self.heads and name in PER_HEAD_ARGUMENTS and isinstance(value, torch.Tensor):
             batch_size = len(first_tensor(arguments))
-            is_whole = own_heads_of(name, value, self.share, batch_size) is not value
-            return own_heads_of(name, self.enter(value), self.share, batch_size) if is_whole else value
+            is_whole = own_heads_of(name, value, self.heads, batch_size) is not value
+            return own_heads_of(name, self.enter(value), self.heads, batch_size) if is_whole else value
         return self.enter(value) if self.mode == Mode.FROM_INPUTS else value
 
     def _column(self, column: SplitLinear, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -177,19 +210,21 @@ class LinearRegion(Region):
         if self.mode == Mode.FROM_COLUMNS:
             x = self.entered[x] if x in self.entered else self.entered.setdefault(x, self.enter(x))
         # Dropout must draw alike on the replicated input, and differently on the shards that follow.
-        if self.detour:
-            self.detour.end()
+        if self.rng:
+            self.rng.end()
         output = forward(x, *args, **kwargs)
-        if self.detour and self.module.training:
-            self.detour.branch(self.scope.tp.index)
+        if self.rng and self.module.training:
+            self.rng.branch(self.context.tp.index)
         return output
 
     def _row(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.on_row_input:
-            self.on_row_input(x)
         if self.mode == Mode.GATHERED:
             return self.row.gathered(forward, x, *args, **kwargs)
         output = forward(x, *args, **kwargs)
-        if self.detour:
-            self.detour.end()
-        return self.leave(output)
+        if self.rng:
+            self.rng.end()
+        if not (self.scatters_sequence and self.context.state.has_graph):
+            return ReduceFromTPRegion.apply(output, self.context)
+        if self.rng:  # a dropout after the row now sees a shard too
+            self.rng.branch(self.context.tp.index)
+        return reduce_scatter_to_sequence_region(output, self.context)

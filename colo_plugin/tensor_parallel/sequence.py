@@ -5,114 +5,103 @@ A forward with no graph keeps whole sequences, which generation needs.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from colo_plugin.ops.collectives import Gather, Scatter, move
-from colo_plugin.ops.patches import Patches
-from colo_plugin.ops.randomness import Detour
-from colo_plugin.ops.scope import Scope
-from colo_plugin.ops.weight import weights_within
-from colo_plugin.tensor.layout import Layout, Partial, ProcessMesh, Shard
-from colo_plugin.tensor_parallel.region import Forward, LinearRegion, Mode, Region
+from colo_plugin.ops.mappings import (
+    GatherFromTPRegion,
+    ScatterToTPRegion,
+    gather_from_sequence_region,
+    sequence_layout,
+)
+from colo_plugin.params.parameter import ManagedParam, params_within
+from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.rng import RngFork
+from colo_plugin.params.slots import Forward, Slot, wrap_forward
+from colo_plugin.tensor.layout import TensorLayout
+from colo_plugin.tensor_parallel.region import LinearRegion, Mode, Region
 
 Change = Callable[[torch.Tensor], torch.Tensor]
+Runs = Sequence[Sequence[nn.Module]]  # stretches of layers, in which each hands its output straight to the next
 
 
-def _change_input(change: Change, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def change_input(change: Change, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if args:
         return (change(args[0]), *args[1:]), kwargs
     return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
 
 
-def _change_output(change: Change, output: Any) -> Any:
+def change_output(change: Change, output: Any) -> Any:
     return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
 
-class _Exchange(torch.autograd.Function):
-    """An all-gather whose backward is a reduce-scatter, or the other way round."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, split: Layout, gathers: bool, scope: Scope) -> torch.Tensor:
-        gather, scatter = (split, split.replicated()), (Layout(split.shape, split.mesh, (Partial(),)), split)
-        ctx.route, ctx.scope = scatter if gathers else gather, scope
-        return move(x, *(gather if gathers else scatter), scope)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.scope.run_overlapped()
-        source, target = ctx.route
-        return move(grad, source, target, ctx.scope), None, None, None
-
-
 class SequenceParallel:
-    def __init__(self, runs: list[list[nn.Module]], regions: list[Region], scope: Scope, patches: Patches) -> None:
-        """`runs` are the stretches of consecutive layers that this rank holds."""
-        self.scope, self.mesh, self.detour = scope, ProcessMesh(scope.tp.ranks, ["tp"]), Detour(scope.device)
-        fusable = {r.module: r for r in regions if isinstance(r, LinearRegion) and r.mode == Mode.FROM_INPUTS}
+    """Scatters the tokens at the start of each run of layers, and gathers them for every block that mixes them."""
+
+    def __init__(self, regions: Sequence[Region], context: PassContext) -> None:
+        self.context = context
+        self.rng = RngFork(context.device)
+        self.fusable = {r.module: r for r in regions if isinstance(r, LinearRegion) and r.mode == Mode.FROM_INPUTS}
+
+    def install(self, runs: Runs, patches: Patches) -> None:
         for layers in runs:
-            patches.wrap(layers[0], "forward", partial(self._around, self._scatter, None))
-            patches.wrap(layers[-1], "forward", partial(self._around, None, self._gather))
+            self._wrap(layers[0], self._scatter, None, patches)
+            self._wrap(layers[-1], None, self._gather, patches)
             for layer in layers:
-                self._split_layer(layer, fusable, patches)
+                self._split_layer(layer, patches)
 
-    def _split_layer(self, layer: nn.Module, fusable: dict[nn.Module, LinearRegion], patches: Patches) -> None:
-        on_whole_sequence = []
+    def _split_layer(self, layer: nn.Module, patches: Patches) -> None:
+        on_whole_sequence: list[ManagedParam] = []
         for child in layer.children():
-            if child in fusable:
-                patches.wrap(child, "forward", partial(self._around, self._gather_for_columns, None))
-                patches.wrap(fusable[child], "leave", partial(self._sum_and_scatter, fusable[child]))
+            if child in self.fusable:
+                self._wrap(child, self._gather_for_columns, None, patches)
+                patches.set(self.fusable[child], "scatters_sequence", True)
             elif isinstance(child, nn.Dropout):
-                patches.wrap(child, "forward", self._drop_differently)
-            elif weights_within(child) and not re.search("Norm", type(child).__name__):
-                patches.wrap(child, "forward", partial(self._around, self._gather, self._scatter))
-                on_whole_sequence += weights_within(child)
-        for weight in weights_within(layer):
-            if weight.split is None and weight not in on_whole_sequence:
-                patches.set(weight, "is_partial", True)
+                wrap_forward(child, Slot.SEQUENCE_PARALLEL, self._drop_differently, patches)
+            elif params_within(child) and "Norm" not in type(child).__name__:
+                self._wrap(child, self._gather, self._scatter, patches)
+                on_whole_sequence += params_within(child)
+        for param in params_within(layer):
+            if param.spec.split is None and param not in on_whole_sequence:
+                patches.set(param, "is_partial", True)
 
-    def _around(self, before: Change | None, after: Change | None, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if not self.scope.has_graph:
+    def _wrap(self, module: nn.Module, before: Change | None, after: Change | None, patches: Patches) -> None:
+        wrap_forward(module, Slot.SEQUENCE_PARALLEL, partial(self._around, before, after), patches)
+
+    def _around(
+        self, before: Change | None, after: Change | None, forward: Forward, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.context.state.has_graph:
             return forward(*args, **kwargs)
         if before:
-            args, kwargs = _change_input(before, args, kwargs)
+            args, kwargs = change_input(before, args, kwargs)
         output = forward(*args, **kwargs)
-        return _change_output(after, output) if after else output
+        return change_output(after, output) if after else output
 
-    def _layout(self, x: torch.Tensor, is_whole: bool) -> Layout:
-        length, tp = x.shape[1], self.scope.tp
-        if not is_whole:  # asked each time, since a layer may be recomputed long after other microbatches ran
-            length = sum(tp.largest([length * (index == tp.index) for index in range(tp.size)], "the sequence length"))
-        return Layout((len(x), length, *x.shape[2:]), self.mesh, (Shard(1),))
+    def _layout_of_shard(self, x: torch.Tensor) -> TensorLayout:
+        # Asked each time, since a layer may be recomputed long after other microbatches ran.
+        tp = self.context.tp
+        lengths = tp.all_reduce_max([x.shape[1] * (index == tp.index) for index in range(tp.size)], "the length")
+        return sequence_layout(x, sum(lengths), self.context)
 
     def _scatter(self, x: torch.Tensor) -> torch.Tensor:
-        return Scatter.apply(x, self._layout(x, is_whole=True), self.scope)
+        return ScatterToTPRegion.apply(x, sequence_layout(x, x.shape[1], self.context), self.context)
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
-        return Gather.apply(x, self._layout(x, is_whole=False), self.scope)
+        return GatherFromTPRegion.apply(x, self._layout_of_shard(x), self.context)
 
     def _gather_for_columns(self, x: torch.Tensor) -> torch.Tensor:
-        layout = self._layout(x, is_whole=False)
-        whole = _Exchange.apply(x, layout, True, self.scope)
-        whole.colo_compact = (x.detach(), lambda share: move(share, layout, layout.replicated(), self.scope))
-        return whole
-
-    def _sum_and_scatter(self, region: LinearRegion, leave: Change, x: torch.Tensor) -> torch.Tensor:
-        if not self.scope.has_graph:
-            return leave(x)
-        if region.detour:  # a dropout after the row now sees a shard too
-            region.detour.branch(self.scope.tp.index)
-        return _Exchange.apply(x, self._layout(x, is_whole=True), False, self.scope)
+        return gather_from_sequence_region(x, self._layout_of_shard(x), self.context)
 
     def _drop_differently(self, forward: Forward, x: torch.Tensor) -> torch.Tensor:
-        if self.scope.has_graph:
-            self.detour.branch(self.scope.tp.index)
+        if self.context.state.has_graph:
+            self.rng.branch(self.context.tp.index)
         try:
             return forward(x)
         finally:
-            self.detour.end()
+            self.rng.end()

@@ -3,71 +3,75 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 from colo_plugin.comm.group import Group
 from colo_plugin.zero.chunk import Chunk
 
-MOST_FLUSHES_IN_FLIGHT = 2
+MOST_REDUCTIONS_IN_FLIGHT = 2
 
 
-class Work(IntEnum):
+class Remaining(IntEnum):
     """How much a rank still has to do in this microbatch."""
 
-    BACKWARD_DONE = 0
-    FORWARD_DONE = 1
-    BUSY = 2
+    NOTHING = 0
+    BACKWARD = 1
+    THIS_PASS = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    gather: Sequence[Chunk] = ()
+    reduce: Sequence[Chunk] = ()
+    remaining: Remaining = Remaining.THIS_PASS
+    is_last_backward: bool = False
 
 
 class Lockstep:
-    """Before each collective the ranks pool their wishes on the host, and all of them carry out all the wishes.
+    """Before each collective, every rank all-reduces a mask of the chunks that it needs, and all act on the union.
 
     A rank that has finished its pass keeps serving the others. So a skipped layer, an unused expert, another eviction,
     an extra forward pass or a shorter generation cannot hang the job.
     """
 
-    def __init__(self, dp: Group) -> None:
-        self.dp = dp
-        self.chunks: list[Chunk] = []
-        self.flushes: deque[tuple[Chunk, Iterator[None]]] = deque()
-        self.make_room: Callable[[int], None] = lambda nbytes: None
+    def __init__(self, group: Group, chunks: Sequence[Chunk]) -> None:
+        self.group = group
+        self.chunks = chunks
 
-    def request(self, fetch: Sequence[Chunk] = (), flush: Sequence[Chunk] = (), work: Work = Work.BUSY) -> bool:
-        """Start these, and whatever the others ask for. Returns whether any rank has more to do than this one."""
-        *flags, most_work = self.dp.largest(
-            [*(chunk in fetch for chunk in self.chunks), *(chunk in flush for chunk in self.chunks), work],
-            "the next ZeRO gather or reduction",
+    def agree(self, mine: Request) -> Request:
+        if self.group.size == 1:
+            return mine
+        mask = [chunk in wanted for wanted in (mine.gather, mine.reduce) for chunk in self.chunks]
+        *union, remaining, is_last_backward = self.group.all_reduce_max(
+            [*mask, mine.remaining, mine.is_last_backward], "the next ZeRO gather or reduction"
         )
-        for chunk, is_wanted in zip(self.chunks, flags[len(self.chunks) :], strict=True):
-            if is_wanted:
-                self._start_flush(chunk)
-        for chunk, is_wanted in zip(self.chunks, flags, strict=False):
-            if is_wanted:
-                is_a_favour = chunk not in fetch and chunk.copy.payload is None
-                if chunk.copy.payload is None:  # the others' wishes may have taken the room made for this rank's
-                    self.make_room(chunk.nbytes)
-                chunk.start_fetch()
-                if is_a_favour:
-                    chunk.drop_copy()
-        return most_work > work
+        count = len(self.chunks)
+        return Request(
+            gather=[chunk for chunk, is_wanted in zip(self.chunks, union[:count], strict=True) if is_wanted],
+            reduce=[chunk for chunk, is_wanted in zip(self.chunks, union[count:], strict=True) if is_wanted],
+            remaining=Remaining(remaining),
+            is_last_backward=bool(is_last_backward),
+        )
 
-    def serve_the_others(self, work: Work) -> None:
-        while self.request(work=work):
-            pass
 
-    def _start_flush(self, chunk: Chunk) -> None:
-        if any(other is chunk for other, _ in self.flushes):
-            self.finish_flushes()
-        if demand := chunk.bytes_to_flush:
-            self.make_room(demand)
-        flush = chunk.flush()
-        next(flush)
-        earlier = list(self.flushes)
-        self.flushes = deque([entry for entry in earlier if next(entry[1], entry) is None])
-        self.flushes.append((chunk, flush))
-        self.finish_flushes(MOST_FLUSHES_IN_FLIGHT)
+class Reductions:
+    """Gradient reductions in flight, oldest first. Starting one moves each of the others a step on."""
 
-    def finish_flushes(self, leaving: int = 0) -> None:
-        while len(self.flushes) > leaving:
-            deque(self.flushes.popleft()[1], maxlen=0)
+    def __init__(self) -> None:
+        self.in_flight: deque[tuple[Chunk, Iterator[None]]] = deque()
+
+    def __contains__(self, chunk: Chunk) -> bool:
+        return any(other is chunk for other, _ in self.in_flight)
+
+    def start(self, chunk: Chunk, steps: Iterator[None]) -> None:
+        next(steps)
+        self.in_flight = deque([entry for entry in self.in_flight if next(entry[1], entry) is None])
+        self.in_flight.append((chunk, steps))
+        self.finish(leaving=MOST_REDUCTIONS_IN_FLIGHT)
+
+    def finish(self, leaving: int = 0) -> None:
+        while len(self.in_flight) > leaving:
+            _, steps = self.in_flight.popleft()
+            deque(steps, maxlen=0)

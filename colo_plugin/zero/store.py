@@ -1,169 +1,321 @@
-"""Holds every weight and gradient of this rank in chunks, and reduces the gradients."""
+"""Holds every weight and gradient of this rank. It is the only part of `zero` that the engine talks to."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from colo_plugin.comm.group import Group
-from colo_plugin.memory.device import Device, Place
-from colo_plugin.ops.weight import Weight
-from colo_plugin.zero.chunk import Chunk, chunk_length
-from colo_plugin.zero.homes import Footprint
-from colo_plugin.zero.lockstep import Lockstep, Work
-from colo_plugin.zero.pager import Pager
-from colo_plugin.zero.record import Unit
+from colo_plugin.comm.dims import GRADIENT
+from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.comm.mesh import ParallelMesh
+from colo_plugin.memory.device import Device, Kind, Place
+from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.pass_state import PassContext, is_in_autograd
+from colo_plugin.tensor.layout import cut_block
+from colo_plugin.tensor.on_disk import cheapest_view
+from colo_plugin.zero.chunk import Chunk
+from colo_plugin.zero.chunking import ChunkSpec
+from colo_plugin.zero.lending import Loans
+from colo_plugin.zero.lockstep import Lockstep, Remaining, Request
+from colo_plugin.zero.optimizer_shard import OptimizerState
+from colo_plugin.zero.pager import TRAINING, Pager
+from colo_plugin.zero.param_slice import ParamSlice
+from colo_plugin.zero.trace import Unit
 
 
-class ChunkStore:
-    def __init__(self, device: Device, dp: Group, tp: Group, stage: int, placement: str | None) -> None:
-        self.device, self.dp, self.placement = device, dp, placement
-        self.stage = stage if dp.size > 1 else 0
+class ParamStore:
+    """Owns the chunks of all the models of a job.
+
+    Gathers and reductions start at a unit's boundary, in `enter`. A weight that is used anywhere else is gathered on
+    demand, in `read`. After `finish_gradients`, each slice's gradient is the average over the data-parallel ranks.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        mesh: ParallelMesh,
+        context: PassContext,
+        placement: str | None,
+        on_period: Callable[[], None],
+    ) -> None:
+        self.device = device
+        self.mesh = mesh
+        self.context = context
+        self.placement = placement
         self.offloads = placement in ("cpu", "auto")
-        self.lockstep = Lockstep(dp)
-        self.pager = Pager(device, self.lockstep, placement)
-        if self.pager.auto:
-            # Evicting a gradient takes collectives over tp and dp, so the tp ranks must not disagree on it.
-            self.pager.auto.agree = lambda nbytes: tp.largest([nbytes], "what to evict")[0]
-        self.chunks = self.lockstep.chunks
-        self.chunk_of: dict[Weight, Chunk] = {}
-        self.unit_of: dict[Chunk, Unit] = {}
-        self.touched: set[Weight] = set()  # got a gradient in this step, on this rank
-        self.is_last_backward = False
-        self.is_accumulating = False  # a backward pass has run in this step, on every rank
-        self.arrivals: Counter[Chunk] = Counter()
-        self.expected: dict[Chunk, int] = {}
+        self.zero_stage = 0  # the highest of any chunk
+        self.touched: set[ManagedParam] = set()  # got a gradient in this step, on this rank
+        self._chunks: list[Chunk] = []
+        self._chunk_of: dict[ManagedParam, Chunk] = {}
+        self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
+        self._lockstep = Lockstep(mesh.group(*GRADIENT), self._chunks)
+        self._pager = Pager(device, context, self._lockstep, placement, on_period)
+        self._loans = Loans(self._read_flat)
+        self._is_accumulating = False  # a backward pass has run in this step, on every rank
+        self._arrivals: Counter[Chunk] = Counter()
+        self._expected: dict[Chunk, int] = {}  # as many as in the last pass; a wrong guess costs a second reduction
+        self._full: list[Chunk] = []  # to reduce at the next boundary
 
-    def add(self, weights: list[Weight], unit_of: Callable[[str], str], on_loaded: Callable[[Weight], None]) -> None:
-        """Move weights into chunks, one at a time."""
-        chunks = self._make_chunks(weights, unit_of)
-        self._require_room(chunks)
-        paged = [chunk for chunk in chunks if chunk.is_paged]
-        homes = [Place.HOST if self.offloads else Place.DEVICE] * len(paged)
-        if self.pager.auto:
-            unknown = int(self.device.capacity * self.pager.auto.warmup_non_model_data_ratio)
-            homes = self.pager.plan_homes(paged, unknown + self.device.model_bytes())
-        home_of = dict(zip(paged, homes, strict=True))
-        for chunk in chunks:
-            chunk.allocate(home_of.get(chunk, Place.DEVICE))
-            self.chunks.append(chunk)
-            if chunk.is_paged:
-                self.pager.add(chunk)
-            for weight in chunk.weights:
-                chunk.load(weight, weight.original)
-                self.chunk_of[weight], weight.home, weight.is_paged = chunk, self, chunk.is_paged
-                on_loaded(weight)
+    def add(
+        self, specs: Sequence[ChunkSpec], params: Sequence[ManagedParam], on_loaded: Callable[[ManagedParam], None]
+    ) -> dict[str, Unit]:
+        """Move one model's weights into chunks, one at a time. Returns its paged units by name."""
+        tp = self.mesh.tp
+        # Under `auto` the tp ranks must evict alike, so their chunks are equally long.
+        sized = [(spec, spec.length(range(tp.size) if self._pager.auto else [tp.index])) for spec in specs]
+        self._require_room_to_load(sized)
+        by_name = {param.spec.name: param for param in params}
+        units: defaultdict[str, Unit] = defaultdict(Unit)
+        for (spec, length), place in zip(sized, self._first_places(sized), strict=True):
+            members = [by_name[member.name] for member in spec.members]
+            evict = self._pager.evict_gradient
+            chunk = Chunk(spec, members, length, self.mesh, self.device, place, self.offloads, evict)
+            self._chunks.append(chunk)
+            self.zero_stage = max(self.zero_stage, spec.common.zero_stage)
+            if spec.common.is_paged:
+                assert spec.common.unit is not None
+                self._unit_of[chunk] = units[spec.common.unit]
+                self._unit_of[chunk].chunks.append(chunk)
+                self._pager.add(chunk)
+            for param in members:
+                self._chunk_of[param] = chunk
+                self.load(param, param.original)
+                on_loaded(param)
+        return dict(units)
 
-    def _make_chunks(self, weights: list[Weight], unit_of: Callable[[str], str]) -> list[Chunk]:
-        groups: dict[tuple[Any, ...], list[Weight]] = defaultdict(list)
-        for weight in weights:
-            # Norms and biases are too small to be worth moving, so they share one chunk that stays on the device.
-            unit = unit_of(weight.name) if len(weight.shape) > 1 else None
-            groups[unit, weight.dtype, weight.is_trainable, weight.stages].append(weight)
-        chunks, units = [], defaultdict[str, Unit](Unit)
-        for (unit, *_), members in groups.items():
-            stage = min(self.stage, 1) if unit is None else self.stage
-            length = chunk_length(members, self.dp.size, is_alike=self.placement == "auto")
-            is_paged = unit is not None and (stage == 3 or self.offloads)
-            chunk = Chunk(members, length, stage, is_paged, self.dp, self.device)
-            chunks.append(chunk)
-            if chunk.is_paged:
-                units[unit].chunks.append(chunk)
-                self.unit_of[chunk] = units[unit]
-        return chunks
+    def _first_places(self, sized: list[tuple[ChunkSpec, int]]) -> list[Place]:
+        paged = [(spec, length) for spec, length in sized if spec.common.is_paged]
+        places = deque([Place.HOST if self.offloads else Place.DEVICE] * len(paged))
+        if auto := self._pager.auto:
+            unknown = int(self.device.capacity * auto.warmup_non_model_data_ratio)
+            places = deque(self._pager.choose_places(paged, unknown + self.device.model_bytes()))
+        return [places.popleft() if spec.common.is_paged else Place.DEVICE for spec, _ in sized]
 
-    def _resting_bytes(self, chunks: list[Chunk]) -> int:
-        sizes = [(Footprint.of(c.length, c.dtype.itemsize, c.is_trainable), c.stage) for c in chunks]
-        return sum(sum(size.at_rest(stage, self.dp.size)) for size, stage in sizes)
-
-    def _require_room(self, chunks: list[Chunk]) -> None:
+    def _require_room_to_load(self, sized: list[tuple[ChunkSpec, int]]) -> None:
         """Fail before any weight moves. Optimizer state is not counted, since evaluation and SGD have none."""
-        staying = [chunk for chunk in chunks if not (chunk.is_paged and self.offloads)]
-        needed = self.device.model_bytes() + sum(c.nbytes // (self.dp.size if c.stage == 3 else 1) for c in staying)
-        units = {self.unit_of[chunk] for chunk in chunks if chunk.is_paged}
-        largest = max((sum(c.nbytes + c.grad_nbytes for c in unit.chunks) for unit in units), default=0)
-        self.device.require(needed + largest, "the weights that stay on the device and the largest layer")
+        needed = self.device.model_bytes()
+        by_unit: Counter[str | None] = Counter()
+        for spec, length in sized:
+            if spec.common.is_paged:
+                whole = spec.footprint(length)
+                by_unit[spec.common.unit] += whole.weights + whole.gradient
+            if not (spec.common.is_paged and self.offloads):
+                needed += spec.at_rest(length).weights
+        needed += max(by_unit.values(), default=0)
+        self.device.require(needed, "the weights that stay on the device and the largest layer")
 
-    def require_room_to_train(self, has_moments: bool) -> None:
-        if has_moments and not self.offloads:
-            self.device.require(self._resting_bytes(self.chunks), "weights, gradients and optimizer state")
+    def require_room_for_moments(self) -> None:
+        if not self.offloads:
+            self.device.require(_resting_bytes(self._chunks), "weights, gradients and optimizer state")
 
-    def read(self, weight: Weight) -> torch.Tensor:
-        chunk = self.chunk_of[weight]
-        if chunk.is_paged:
-            self.pager.visit(self.unit_of[chunk], needs_weights=True)
-        return chunk.read(weight)
+    # Stored weights
+
+    def stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
+        weights = self._chunk_of[param].weights
+        overlap = weights.overlap(param.spec.name)
+        return overlap.start, overlap.stop, weights.stored[overlap.within]
+
+    def place_of(self, param: ManagedParam) -> Place:
+        return self._chunk_of[param].place
+
+    def load(self, param: ManagedParam, whole: torch.Tensor) -> None:
+        """Take this rank's share of a whole value. Call `refresh` once all are in."""
+        start, stop, target = self.stored(param)
+        if start < stop:
+            block = cut_block(cheapest_view(whole), param.layout.block(world_rank()))
+            target.copy_(block.reshape(-1)[start:stop])
+
+    def refresh(self, params: Collection[ManagedParam]) -> None:
+        """These were changed from outside, so their copies and master weights are stale."""
+        for chunk in {self._chunk_of[param] for param in params if param in self._chunk_of}:
+            chunk.weights.reshard()
+            chunk.optimizer.reset_master()
+
+    # Forward and backward
+
+    def begin_forward(self, activity: Hashable | None, num_tokens: int, length: int) -> None:
+        """Passes of one `activity` use the layers in one order. `None` is a training step."""
+        self._pager.begin(activity or TRAINING, (num_tokens, length))
+
+    def begin_backward(self) -> None:
+        self._pager.begin(TRAINING)
+
+    def enter(self, unit: Unit | None) -> None:
+        """A boundary, in either direction: reduce the gradients that are complete, and gather `unit` if it is paged."""
+        self._reduce_full()
+        if unit:
+            self._pager.visit(unit, needs_weights=True, is_boundary=True)
+
+    def lending(self, unit: Unit, may_save_weights: bool) -> AbstractContextManager[None]:
+        """Inside it, the unit's weights are plain tensors. They are let go when the next unit is entered."""
+        return self._loans.open(unit, may_save_weights)
+
+    def read(self, param: ManagedParam) -> torch.Tensor:
+        chunk = self._chunk_of[param]
+        if unit := self._unit_of.get(chunk):
+            self._pager.visit(unit, needs_weights=True)
+        return chunk.weights.read(param.spec.name)
+
+    def _read_flat(self, chunk: Chunk) -> torch.Tensor:
+        self._pager.visit(self._unit_of[chunk], needs_weights=True)
+        return chunk.weights.read_flat()
+
+    def lend(self, param: ManagedParam) -> torch.Tensor | None:
+        unit = self._unit_of[self._chunk_of[param]]
+        if not self._loans.allows(param, unit, is_recomputing=is_in_autograd()):
+            return None
+        return self._loans.note(param, unit, self.read(param))
 
     def reserve(self, nbytes: int) -> None:
-        """The running layer is about to take this much, which its batch's shape does not tell."""
-        self.pager.reserve(nbytes)
+        self._pager.reserve(nbytes)
 
     @contextmanager
-    def gradient(self, weight: Weight) -> Iterator[tuple[torch.Tensor, bool]]:
-        chunk = self.chunk_of[weight]
-        if chunk.is_paged:
-            self.pager.visit(self.unit_of[chunk], needs_weights=False)
-            if chunk.grad.payload is None:
-                self.pager.open_gradient(chunk)
-        yield chunk.part(chunk.open_gradient(), weight), weight not in chunk.written
-        chunk.written.add(weight)
-        self.touched.add(weight)
-        self.arrivals[chunk] += 1
-        # A guess from the last pass, so that reduction overlaps with this one. A wrong guess costs a second flush.
-        if self.arrivals[chunk] == self.expected.get(chunk, len(chunk.weights)) and self._flushes_now(chunk):
-            self.pager.flush([chunk])
+    def gradient(self, param: ManagedParam) -> Iterator[tuple[torch.Tensor, bool]]:
+        chunk = self._chunk_of[param]
+        bucket = chunk.gradient
+        # Postponed weight gradients, and modules outside the layers, pass no boundary.
+        if self._full and param.spec.unit not in (None, self._full[-1].spec.common.unit):
+            self._reduce_full()
+        if unit := self._unit_of.get(chunk):
+            self._pager.visit(unit, needs_weights=False)
+            if bucket.working.payload is None:
+                self._pager.open_gradient(chunk)
+        yield chunk.layout.view(bucket.open(), param.spec.name), param not in bucket.written
+        bucket.written.add(param)
+        self.touched.add(param)
+        self._arrivals[chunk] += 1
+        if self._arrivals[chunk] == self._expected.get(chunk, len(chunk.params)) and self._is_due(chunk):
+            self._full.append(chunk)
 
-    def _flushes_now(self, chunk: Chunk) -> bool:
-        return self.is_last_backward or chunk.stage >= 2 or (chunk.is_paged and self.placement == "cpu")
+    def _is_due(self, chunk: Chunk) -> bool:
+        """Whether its gradient is reduced in this pass, or goes on accumulating in place."""
+        spec = chunk.spec.common
+        leaves_device = spec.is_paged and self.placement == "cpu"
+        return self.context.state.is_last_backward or spec.zero_stage >= 2 or leaves_device
 
-    def _serve_if(self, anyone_may_ask: bool, work: Work) -> None:
-        if anyone_may_ask and self.dp.size > 1:
-            self.lockstep.serve_the_others(work)
+    def _reduce_full(self) -> None:
+        full, self._full = self._full, []
+        if due := [chunk for chunk in full if chunk.gradient.written]:
+            self._pager.reduce(due)
+
+    def _serve_if(self, anyone_may_ask: bool, remaining: Remaining) -> None:
+        if anyone_may_ask and self._lockstep.group.size > 1:
+            self._pager.serve_the_others(remaining)
 
     def finish_forward(self) -> None:
-        self._serve_if(self.stage == 3 or (self.placement == "auto" and self.is_accumulating), Work.FORWARD_DONE)
+        may_evict_gradients = self.placement == "auto" and self._is_accumulating
+        self._serve_if(self.zero_stage == 3 or may_evict_gradients, Remaining.BACKWARD)
+
+    def finish_inference(self) -> None:
+        self._pager.rest()
+        self._pager.finish_cycle(self._pager.activity)
 
     def finish_backward(self) -> None:
-        self.expected.update(self.arrivals)
-        self.arrivals.clear()
-        if due := [chunk for chunk in self.chunks if chunk.written and self._flushes_now(chunk)]:
-            self.pager.flush(due)
-        self._serve_if(self.is_last_backward or self.stage >= 2 or self.offloads, Work.BACKWARD_DONE)
-        self.is_accumulating = True
-        self.lockstep.finish_flushes()
-        self.pager.rest()
+        self._expected.update(self._arrivals)
+        self._arrivals.clear()
+        self._full.clear()
+        if due := [chunk for chunk in self._chunks if chunk.gradient.written and self._is_due(chunk)]:
+            self._pager.reduce(due)
+        self._serve_if(self.context.state.is_last_backward or self.zero_stage >= 2 or self.offloads, Remaining.NOTHING)
+        self._is_accumulating = True
+        self._pager.reductions.finish()
+        self._pager.rest()
+
+    # The step's gradient
 
     def finish_gradients(self) -> None:
-        """After this, each chunk's total is the average over the dp ranks."""
-        self.is_last_backward = True
-        self.finish_backward()
-        self.is_last_backward = False
+        with self.context.using(is_last_backward=True):
+            self.finish_backward()
+        for chunk in self._chunks:  # those that only an earlier microbatch reached
+            deque(chunk.gradient.average_over_replicas(), maxlen=0)
+
+    def _tied_chunks(self, learning: Collection[ManagedParam]) -> Iterator[tuple[Chunk, Group]]:
+        for chunk in self._chunks:
+            pp_stages = chunk.spec.common.pp_stages
+            if len(pp_stages) > 1 and any(param in learning for param in chunk.params):
+                group = self.mesh.across_stages(pp_stages)
+                assert group is not None
+                yield chunk, group
+
+    def sum_across_stages(self, learning: Collection[ManagedParam]) -> None:
+        """For weights that are tied across pipeline stages. `learning` got a gradient on any rank."""
+        for chunk, group in self._tied_chunks(learning):
+            bucket = chunk.gradient
+            if not bucket.has_shard:
+                with self.context.using(is_last_backward=True):
+                    self._pager.request(Request(reduce=[chunk]))
+                self._pager.reductions.finish()
+            if self.offloads:
+                self._pager.make_room(bucket.shard_nbytes)
+            assert bucket.shard is not None
+            if chunk.place == Place.DEVICE:
+                group.all_reduce(bucket.shard).wait()
+                continue
+            on_device = self.device.moved_to(bucket.shard, Place.DEVICE, Kind.GRADIENTS)
+            group.all_reduce(on_device).wait()
+            self.device.copy(bucket.shard, on_device, Place.HOST)()
+
+    def undo_sum_across_stages(self, learning: Collection[ManagedParam]) -> None:
+        """Leave the sum on one stage, or the next would count it twice."""
+        for chunk, group in self._tied_chunks(learning):
+            if group.index and chunk.gradient.has_shard and chunk.gradient.shard is not None:
+                with self.device.on_host():
+                    chunk.gradient.shard.zero_()
+
+    def slices(self) -> list[ParamSlice]:
+        return [param_slice for chunk in self._chunks for param_slice in chunk.optimizer.slices]
+
+    def gradient_of(self, param_slice: ParamSlice) -> torch.Tensor | None:
+        """As far as it has been reduced."""
+        bucket = self._chunk_of[param_slice.param].gradient
+        return param_slice.view(bucket.shard) if bucket.has_shard and bucket.shard is not None else None
 
     def clear_gradients(self) -> None:
-        self.lockstep.finish_flushes()
+        self._pager.reductions.finish()
         self.touched.clear()
-        self.is_accumulating = False
-        for chunk in self.chunks:
-            chunk.clear_gradient()
+        self._full.clear()
+        self._is_accumulating = False
+        for chunk in self._chunks:
+            chunk.gradient.clear()
+
+    # The update
+
+    def attach_optimizer(self, state: OptimizerState, counters_follow: bool) -> None:
+        for chunk in self._trainable():
+            chunk.optimizer.attach(state, counters_follow)
+
+    def is_attached_to(self, state: OptimizerState) -> bool:
+        return all(chunk.optimizer.state is None or chunk.optimizer.state is state for chunk in self._chunks)
+
+    def _trainable(self) -> list[Chunk]:
+        return [chunk for chunk in self._chunks if chunk.spec.common.is_trainable]
 
     def before_update(self) -> None:
-        for chunk in self.chunks:
-            if chunk.is_trainable:
-                chunk.drop_copy()
-        if self.pager.auto:
-            lasting = sum(chunk.bytes_to_update for chunk in self.chunks if chunk.home == Place.DEVICE)
-            passing = max((chunk.bytes_to_update for chunk in self.chunks if chunk.home == Place.HOST), default=0)
-            # The optimizer already holds views of the gradients, so their homes stay.
-            self.pager.make_room(lasting + passing, can_flush=False, can_move_homes=False)
+        trainable = self._trainable()
+        for chunk in trainable:
+            chunk.weights.reshard()
+        if self._pager.auto:
+            lasting = sum(chunk.optimizer.bytes_of_first_step for chunk in trainable if chunk.place == Place.DEVICE)
+            gathered_after = [chunk for chunk in trainable if chunk.spec.common.zero_stage in (1, 2)]
+            passing = max((chunk.weights.nbytes for chunk in gathered_after if chunk.place == Place.HOST), default=0)
+            # The optimizer already holds views of the gradients, so the chunks stay where they are.
+            self._pager.make_room(lasting + passing, can_reduce=False, can_move_chunks=False)
         self.device.synchronize()
 
+    def count_optimizer_state(self) -> None:
+        for chunk in self._chunks:
+            chunk.optimizer.count_state()
+
     def after_update(self) -> None:
-        self.pager.finish_cycle("training")
-        for wait in [chunk.spread_update() for chunk in self.chunks if chunk.is_trainable]:
+        self._pager.finish_cycle(TRAINING)
+        for wait in [chunk.publish_update() for chunk in self._trainable()]:
             wait()
         self.clear_gradients()
-        self.pager.settle_homes(self._resting_bytes([chunk for chunk in self.chunks if not chunk.is_paged]))
+        self._pager.settle_places(_resting_bytes([chunk for chunk in self._chunks if chunk not in self._unit_of]))
+
+
+def _resting_bytes(chunks: Sequence[Chunk]) -> int:
+    return sum(sum(chunk.spec.at_rest(chunk.layout.length)) for chunk in chunks)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import torch
 
-from colo_plugin.ops.weight import Weight
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.layout import Shard, Spans, overlaps, span_length
 
 
@@ -18,22 +18,23 @@ def shared_spans(split: Shard) -> Spans:
     return tuple(span for span, count in counts.items() if count > 1)
 
 
-def sum_over_tp(grads: Mapping[Weight, torch.Tensor]) -> None:
+def sum_over_tp(grads: Mapping[ManagedParam, torch.Tensor]) -> None:
     """Sum partial gradients and shared KV heads. Average the other replicas, so no kernel's rounding parts them."""
-    tp = next(iter(grads)).scope.tp
+    tp = next(iter(grads)).context.tp
     if tp.size == 1:
         return
     messages: list[torch.Tensor] = []
     returns = []
-    for weight, grad in grads.items():
-        if weight.split is None:
-            returns.append((grad, len(messages), slice(None), 1.0 if weight.is_partial else 1 / tp.size))
+    for param, grad in grads.items():
+        split = param.spec.split
+        if split is None:
+            returns.append((grad, len(messages), slice(None), 1.0 if param.is_partial else 1 / tp.size))
             messages.append(grad)
-        elif shared := shared_spans(weight.split):
-            assert weight.split.spans is not None
-            rows = grad.movedim(weight.split.dim, 0)
+        elif shared := shared_spans(split):
+            assert split.spans is not None
+            rows = grad.movedim(split.dim, 0)
             message = rows.new_zeros(span_length(shared), *rows.shape[1:])
-            for here, there in overlaps(weight.split.spans[tp.index], shared):
+            for here, there in overlaps(split.spans[tp.index], shared):
                 message[there] = rows[here]
                 returns.append((rows[here], len(messages), there, 1.0))
             messages.append(message)

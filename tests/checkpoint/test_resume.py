@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from colo_plugin.checkpoint.extent import Extent
 from colo_plugin.checkpoint.optimizer_state import INDEX_NAME, MASTER, SavedState
 from colo_plugin.engine.loss_scale import LossScale
+from colo_plugin.hf.session import MixedPrecision
 from colo_plugin.tensor.layout import whole_block
 from tests.ranks import on_ranks
 from tests.training import (
@@ -121,7 +122,7 @@ def test_master_weights_and_loss_scale_carry_over_to_another_layout(tmp_path):
     def job(num_ranks, plugin, resume):
         args = EVERY_STEP | dict(max_steps=2)
         trainer = Job(config=SMALL, edit=lambda m: m.bfloat16(), args=args).make_trainer(tmp_path, num_ranks, plugin)
-        trainer.accelerator.colo_loss_scale = LossScale(scale=1.0 if resume else 64.0)
+        trainer.colo.precision = MixedPrecision(None, LossScale(scale=1.0 if resume else 64.0))
         trainer.train(resume_from_checkpoint=resume)
         trainer.optimizer.sharded.save(tmp_path / f"again-{num_ranks}", {})
         return asdict(trainer.colo.engine.gradients.loss_scale)
@@ -174,7 +175,7 @@ def test_a_stock_checkpoints_loss_scale_carries_over(tmp_path):
 
     def resume():
         trainer = job.make_trainer(tmp_path, 1, {})
-        trainer.accelerator.colo_loss_scale = LossScale()
+        trainer.colo.precision = MixedPrecision(None, LossScale())
         trainer.train(resume_from_checkpoint=True)
         return trainer.colo.engine.gradients.loss_scale.scale
 

@@ -4,7 +4,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 from colo_plugin.cli.main import main
-from colo_plugin.ops.collectives import Enter
+from colo_plugin.ops.mappings import CopyToTPRegion
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_check_takes_rounding_for_no_fault(check, capsys, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_check_catches_a_missing_reduction(check, capsys, monkeypatch, dtype):
-    monkeypatch.setattr(Enter, "backward", staticmethod(lambda ctx, grad: (grad, None)))
+    monkeypatch.setattr(CopyToTPRegion, "backward", staticmethod(lambda ctx, grad: (grad, None)))
     assert check("--dtype", dtype) == 1
     assert "WRONG" in capsys.readouterr().out
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from colo_plugin.comm import group as group_module
+from colo_plugin.comm import window
+from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.comm.group import MAX, CommunicationError, Group
-from colo_plugin.comm.topology import Topology
+from colo_plugin.comm.mesh import ParallelMesh
 from tests.ranks import on_connected_ranks
 
 
@@ -20,11 +22,11 @@ def windowed(slot_bytes=96, timeout=30):
 
 @pytest.mark.parametrize("num_ranks", [2, 3])
 def test_random_collectives_in_flight_together_give_the_right_values(num_ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr(group_module, "SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(window, "SHARED_MEMORY", str(tmp_path))
 
     def job():
         group, choices, started = windowed(), random.Random(0), []
-        assert group.window
+        assert group.channel.window
         torch.manual_seed(0)
         for _ in range(200):
             dtype = choices.choice([torch.float32, torch.bfloat16, torch.int64])
@@ -57,7 +59,7 @@ def test_ranks_that_share_no_memory_use_the_backend(tmp_path):
         if torch.distributed.get_rank():
             group_module.Path = lambda folder: tmp_path / "on another machine"
         group = windowed()
-        return group.window, group.largest([group.index], "a test")
+        return group.channel.window, group.all_reduce_max([group.index], "a test")
 
     assert on_connected_ranks(2, job) == [(None, [1])] * 2
 
@@ -69,7 +71,7 @@ def test_a_peers_fault_is_an_error_that_names_the_operation(fault, cause):
     def job():
         group = windowed(timeout=1)
         if group.index and fault == "closes":
-            os.dup2(os.open(os.devnull, os.O_WRONLY), group.window.outboxes[0])
+            os.dup2(os.open(os.devnull, os.O_WRONLY), group.channel.window.outboxes[0])
         elif group.index and fault == "stalls":
             time.sleep(1.5)
         else:
@@ -82,13 +84,14 @@ def test_a_peers_fault_is_an_error_that_names_the_operation(fault, cause):
 
 def test_windows_stay_small_beside_the_model():
     def job():
-        topology, totals = Topology(1, 1, torch.device("cpu"), timedelta(seconds=30)), []
+        mesh, totals = ParallelMesh(ParallelDims(dp_shard=2), torch.device("cpu"), timedelta(seconds=30)), []
         for num_elements in (10**6, 10**5, 10**10):
-            topology.widen_windows(num_elements)
+            mesh.widen_windows(num_elements)
             values = torch.ones(10**5)
-            topology.dp.all_reduce(values).wait()
+            mesh.batch.all_reduce(values).wait()
             assert values.eq(2).all()
-            totals.append(sum(group.window.slots.nbytes for group in topology.groups if group.window))
+            windows = {group.channel.window for group in mesh.groups.values()} - {None}
+            totals.append(sum(each.slots.nbytes for each in windows))
         return totals
 
     for small, smaller, large in on_connected_ranks(2, job):

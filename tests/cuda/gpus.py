@@ -13,8 +13,6 @@ from tests.ranks import on_ranks
 # The worker has loaded it if there are no real GPUs. Importing it here would be too late.
 virtual_gpu = sys.modules.get("tests.virtual_gpu")
 
-KNOWN_FAULT = pytest.mark.xfail(strict=bool(virtual_gpu), reason="a known fault of the plugin")
-
 
 def require_gpus(count):
     if not virtual_gpu and torch.cuda.device_count() < count:

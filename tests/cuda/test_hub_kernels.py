@@ -7,7 +7,6 @@ import transformers
 from packaging.version import Version
 
 from tests.cuda import hub_kernels
-from tests.cuda.gpus import KNOWN_FAULT
 from tests.cuda.jobs import SHALLOW, GpuJob, check
 from tests.oracle import Oracle
 from tests.ranks import on_ranks
@@ -59,21 +58,17 @@ def test_llama_offloaded(llama):
     check(llama, 1, placement="cpu")
 
 
-@KNOWN_FAULT
 def test_an_untied_llama_in_a_pipeline(llama):
     check(llama, 2, pp_degree=2)
 
 
-@KNOWN_FAULT
 def test_lfm2_under_zero3(lfm2):
     check(lfm2, 2, zero_stage=3)
 
 
-@KNOWN_FAULT
 def test_lfm2_offloaded(lfm2):
     check(lfm2, 1, placement="cpu")
 
 
-@KNOWN_FAULT
 def test_qwen3_5_under_sequence_parallelism(tmp_path):
     check(pretrained(tmp_path, "qwen3_5_text", QWEN3_5), 2, slack=10, tp_degree=2, sequence_parallel=True)

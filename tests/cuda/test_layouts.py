@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.cuda.gpus import KNOWN_FAULT
 from tests.cuda.jobs import PLAIN, RECOMPUTING, SHALLOW, GpuJob, check
 from tests.oracle import Oracle
 from tests.zero.jobs import RECOMPUTE, moved_in_last_step, predictions, skip_layers
@@ -44,7 +43,6 @@ def test_all_three_axes_together():
     check(PLAIN, 8, tp_degree=2, pp_degree=2, zero_stage=1)
 
 
-@KNOWN_FAULT
 @pytest.mark.parametrize("placement", [None, "cpu"])
 @pytest.mark.parametrize("zero_stage", [2, 3])
 def test_hybrid_sharding(zero_stage, placement):

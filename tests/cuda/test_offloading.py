@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from colo_plugin.memory import StatefulTensor, TensorState
-from tests.cuda.gpus import KNOWN_FAULT, on_gpus, virtual_gpu
+from tests.cuda.gpus import on_gpus, virtual_gpu
 from tests.cuda.jobs import PLAIN, RECOMPUTING, SHALLOW, GpuJob, check
 from tests.oracle import Oracle
 from tests.training import GLOBAL_BATCH, token_rows
@@ -53,7 +53,6 @@ def test_auto_stays_within_the_limit(name):
     assert_auto_stays_within_the_limit(TOO_LARGE[name], 1)
 
 
-@KNOWN_FAULT
 def test_auto_serves_ranks_that_skip_different_layers():
     """One rank asks for a gather of weights that the other still holds and computes with."""
     assert_auto_stays_within_the_limit(TOO_LARGE["branching"], 2)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.cuda.gpus import KNOWN_FAULT
 from tests.cuda.jobs import SHALLOW, GpuJob, check
 from tests.oracle import Oracle
 
@@ -62,7 +61,6 @@ def test_fp16_with_a_loss_scale(num_ranks, plugin):
     check(FP16, num_ranks, slack=10, **plugin)
 
 
-@KNOWN_FAULT
 def test_sequence_parallelism_in_bf16_on_four_ranks():
     """NCCL rounds a sum at every hop, in an order that differs between an all-reduce and a reduce-scatter."""
     one_microbatch = dict(max_steps=1, gradient_accumulation_steps=1)

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks import one_gpu
-from tests.cuda.gpus import KNOWN_FAULT, on_gpus, require_gpus, show_gpus, watched
+from tests.cuda.gpus import on_gpus, require_gpus, show_gpus, watched
 from tests.cuda.jobs import SHALLOW, GpuJob
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import assert_same_updates, saved_weights
@@ -87,7 +87,6 @@ def test_the_finetune_recipe_trains_saves_and_resumes(num_ranks, section, tiny, 
     assert_same_updates(saved_weights(tiny), got, saved_weights(whole), tolerance=1e-2)
 
 
-@KNOWN_FAULT
 def test_more_ranks_than_gpus_are_refused_with_the_number_of_gpus(tmp_path):
     def run():
         show_gpus(1)

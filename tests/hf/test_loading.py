@@ -40,7 +40,7 @@ def load(folder, is_lazy, dtype=torch.float32):
 
 def share_unread(model):
     large = [p for name, p in model.named_parameters() if p.dim() > 1 and "lora_" not in name]
-    return sum(isinstance(p, OnDisk) and p.produce.pinned is None for p in large) / len(large)
+    return sum(isinstance(p, OnDisk) and p.source.pinned is None for p in large) / len(large)
 
 
 def add_lora(model):
@@ -182,7 +182,7 @@ def test_sharding_never_loads_a_whole_weight_and_earlier_aliases_keep_their_valu
         before = trainer.model.state_dict()
         trainer.train()
         large = {key: value for key, value in before.items() if value.dim() > 1}
-        assert all(isinstance(value, OnDisk) and value.produce.pinned is None for value in large.values())
+        assert all(isinstance(value, OnDisk) and value.source.pinned is None for value in large.values())
         stock = load(folders["tied"], False).state_dict()
         assert all(torch.equal(value, stock[key]) for key, value in large.items())
 

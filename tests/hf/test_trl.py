@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from colo_plugin import ColoPlugin
+from colo_plugin.tensor import ColoTensor
 from tests.oracle import each_layout
 from tests.ranks import on_ranks
 from tests.training import DECODER, VOCABULARY, Job, assert_same_updates, saved_weights, token_rows
@@ -82,7 +83,10 @@ def run_trainer(case, num_ranks, plugin):
         trainer.train()
         trainer.save_model(str(folder / "final"))
         reference = getattr(trainer, "ref_model", None)
-        storages = [p.untyped_storage() for p in (reference.parameters() if reference else ())]
+        parameters = list(reference.parameters()) if reference else []
+        if plugin and plugin.get("placement"):  # these are in host memory
+            parameters = [p for p in parameters if not isinstance(p, ColoTensor)]
+        storages = [p.untyped_storage() for p in parameters]
         held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         return [metrics_of(row) for row in trainer.state.log_history], held
 

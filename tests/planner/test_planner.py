@@ -6,6 +6,7 @@ import yaml
 from transformers import LlamaConfig
 
 from colo_plugin.cli.main import main
+from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import read_settings
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
@@ -25,8 +26,8 @@ def test_plan_writes_a_valid_file_and_never_overwrites_one_unasked(plan, tmp_pat
     assert "8.03B parameters. Every figure is an estimate" in capsys.readouterr().out
     text = (tmp_path / "colo.yaml").read_text()
     settings, problems = read_settings(yaml.safe_load(text)["colo"])
-    assert not problems + settings.layout_problems(8)
-    assert settings.stage or settings.tp * settings.pp > 1, "135 GiB of state cannot be replicated"
+    assert not problems + layout_problems(settings, 8)
+    assert settings.zero or settings.tp * settings.pp > 1, "135 GiB of state cannot be replicated"
     assert plan("--gpus 1 --lora") == 0
     assert (tmp_path / "colo.yaml").read_text() == text
 

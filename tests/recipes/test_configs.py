@@ -11,6 +11,7 @@ import pytest
 import torch.distributed.run
 from accelerate.commands import launch
 
+from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import launch_section, read_settings
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -25,7 +26,7 @@ def launched(*arguments, num_gpus=16):
         machines, each = (
             (int(args.nnodes.split(":")[0]), int(args.nproc_per_node)) if hasattr(args, "nnodes") else (1, 1)
         )
-        assert problems + settings.layout_problems(machines * each, each) == []
+        assert problems + layout_problems(settings, machines * each, each) == []
         args.on_cpu = os.environ.get("ACCELERATE_USE_CPU") == "true"
         found.append((machines, each, args, settings))
 

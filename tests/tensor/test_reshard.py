@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from colo_plugin.comm.group import Group
 from colo_plugin.tensor import ColoTensor, Partial, ProcessMesh, Replicate, Shard, reshard, shard_tensor
-from colo_plugin.tensor.layout import Layout
+from colo_plugin.tensor.layout import TensorLayout
 from tests.ranks import on_connected_ranks
 
 PLACEMENTS = [Shard(0), Shard(1), Shard(-1), Replicate(), Partial()]
@@ -93,7 +93,7 @@ def test_impossible_meshes_and_placements_are_refused():
     for phrase, attempt in {
         "distinct ranks": lambda: ProcessMesh([0, 0], ["x"]),
         "as many names": lambda: ProcessMesh([[0, 1]], ["x"]),
-        "one placement an axis": lambda: Layout((2,), one, (Shard(0), Shard(0))),
+        "one placement an axis": lambda: TensorLayout((2,), one, (Shard(0), Shard(0))),
         "lacks": lambda: shard_tensor(torch.ones(2), one, [Shard(1)]),
         "launched": lambda: reshard(shard_tensor(torch.ones(2), one, [Shard(0)]), ProcessMesh([1], ["x"]), [Shard(0)]),
     }.items():

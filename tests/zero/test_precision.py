@@ -51,7 +51,7 @@ def test_an_overflow_in_one_part_of_the_model_skips_the_step_on_all(plugin):
         for overflows in (True, False):
             accelerator.pipeline_step(lambda batch: model(**batch).loss, [pad(token_rows(2))] * 2)
             if overflows and torch.distributed.get_rank():
-                gradients.store.chunks[-1].total.fill_(torch.inf)
+                gradients.store.gradient_of(gradients.store.slices()[-1]).fill_(torch.inf)
             optimizer.step()
             skipped.append(optimizer.step_was_skipped)
         return skipped

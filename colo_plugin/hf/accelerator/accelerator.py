@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -18,13 +19,14 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
+from colo_plugin.comm.dims import BATCH, ParallelDims, layout_problems
 from colo_plugin.config import Settings, refuse
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf import planning
 from colo_plugin.hf.accelerator import batches, loop_state
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.models import saving
-from colo_plugin.hf.session import Job, launched_processes
+from colo_plugin.hf.planning import LoopDriver
+from colo_plugin.hf.session import DrivenPlugin, MixedPrecision, Session, launched_processes
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -58,50 +60,57 @@ def _adapter_problems(model: nn.Module) -> list[str]:
 
 
 class ColoAccelerator(Accelerator):
+    """Mixed into an Accelerator that uses the plugin. Each override extends the stock method, or stands for it."""
+
     _colo_is_mixin = True
     _colo_plugin: Any
-    colo: Job
+    colo: Session
 
     def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
         plugin = self._colo_plugin
         if rivals := rival_problems(lambda key: kwargs.get(f"{key}_plugin") or kwargs.get(f"{key}_plugins")):
-            refuse(plugin._problems + plugin._settings.layout_problems(launched_processes()) + rivals)
+            refuse(plugin._problems + layout_problems(plugin._settings, launched_processes()) + rivals)
         connect_cpu_ranks()
 
     def _colo_after_init(self) -> None:
+        plugin = self._colo_plugin
+        is_driven = isinstance(plugin, DrivenPlugin)
         timeout = getattr(self.init_handler, "timeout", None) or DEFAULT_TIMEOUT
-        self.colo = Job(self._colo_plugin._settings, self._colo_plugin._problems, self.device, timeout)
-        self.colo_first_model: nn.Module | None = None
-        self.colo.choose_layout = lambda settings: planning.plan_for_loop(self.colo, settings, self.colo_first_model)
-        self.colo.recomputes = lambda: bool(planning.recomputes(self.colo_first_model))
-        self.colo_is_trained: Callable[[nn.Module], bool] = lambda model: False
+        driver = plugin.driver if is_driven else LoopDriver(timeout)
+        problems = [*plugin._problems, *self._colo_problems()]
+        self.colo = Session(plugin._settings, problems, self.device, self._colo_take_precision(), driver)
         self.colo_captured: list[torch.Tensor] | None = None
         self.colo_loss_code: object = None
-        # The plugin scales the loss itself, so that all ranks skip the same steps.
-        scaler, self.scaler = self.scaler, None  # type: ignore[has-type]
-        self.colo_loss_scale = LossScale.from_torch(scaler.state_dict()) if scaler and scaler.is_enabled() else None
-        if self.mixed_precision == "fp16" and self.colo_loss_scale is None:
-            self.colo_loss_scale = LossScale()
-        if self.mixed_precision == "fp8":
-            self.colo.own_problems.append("fp8 training is not supported. Use bf16.")
-        if self.state.dynamo_plugin.backend != "NO":
-            self.colo.own_problems.append("torch.compile cannot trace the plugin's layers. Turn it off.")
-        if self.parallelism_config is not None:
-            self.colo.own_problems.append("parallelism_config and ColoPlugin both shard the model. Remove the former.")
-        if not getattr(self._colo_plugin, "_is_reported_by_trainer", False):
+        if not is_driven:
             refuse(self.colo.problems())
 
-    def _colo_settings(self) -> Settings:
-        return self.colo.settings if hasattr(self, "colo") else Settings()
+    def _colo_problems(self) -> Iterator[str]:
+        if self.mixed_precision == "fp8":
+            yield "fp8 training is not supported. Use bf16."
+        if self.state.dynamo_plugin.backend != "NO":
+            yield "torch.compile cannot trace the plugin's layers. Turn it off."
+        if self.parallelism_config is not None:
+            yield "parallelism_config and ColoPlugin both shard the model. Remove the former."
+
+    def _colo_take_precision(self) -> MixedPrecision:
+        """The plugin scales the loss itself, so that all ranks skip the same steps."""
+        scaler, self.scaler = self.scaler, None  # type: ignore[has-type]
+        loss_scale = LossScale.from_torch(scaler.state_dict()) if scaler and scaler.is_enabled() else None
+        if self.mixed_precision == "fp16" and loss_scale is None:
+            loss_scale = LossScale()
+        return MixedPrecision(_AUTOCAST_DTYPES.get(self.mixed_precision), loss_scale)
+
+    def _colo_dims(self) -> ParallelDims:
+        settings = self.colo.settings if hasattr(self, "colo") else Settings()
+        return ParallelDims.of(settings, PartialState().num_processes)
 
     @property
     def num_processes(self) -> int:
-        settings = self._colo_settings()
-        return max(PartialState().num_processes // (settings.tp * settings.pp), 1)
+        return self._colo_dims().dp
 
     @property
     def process_index(self) -> int:
-        return PartialState().process_index // self._colo_settings().tp % self.num_processes
+        return self._colo_dims().index(PartialState().process_index, *BATCH)
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         for model in (arg for arg in args if isinstance(arg, nn.Module)):
@@ -111,14 +120,9 @@ class ColoAccelerator(Accelerator):
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         if model not in self.colo.models:
             refuse(_adapter_problems(model))
-            if self.colo_first_model is None:
-                self.colo_first_model = model
-            if evaluation_mode and not self.colo_is_trained(model):
+            if evaluation_mode and not self.colo.driver.trains(model):
                 model.requires_grad_(False)
-            self.colo.engine.autocast_dtype = _AUTOCAST_DTYPES.get(self.mixed_precision)
             sharded = self.colo.shard(model)
-            self.colo_first_model = None
-            self.colo.engine.gradients.loss_scale = self.colo_loss_scale or self.colo.engine.gradients.loss_scale
             for name in ("forward", "_original_forward") if self.native_amp else ():
                 sharded.patches.set(model, name, model.forward)  # so that gather_model undoes the autocast wrapper
             super().prepare_model(model, device_placement=False, evaluation_mode=True)
@@ -128,7 +132,7 @@ class ColoAccelerator(Accelerator):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ColoOptimizer:
         if not isinstance(optimizer, ColoOptimizer):
-            optimizer = ColoOptimizer(optimizer, self.colo.engine)
+            optimizer = ColoOptimizer(optimizer, self.colo.ensure_engine())
         elif optimizer.sharded.engine is not self.colo.engine:
             refuse(["This optimizer belongs to a model that was gathered or replaced. Make a new optimizer."])
         if optimizer not in self._optimizers:
@@ -142,32 +146,40 @@ class ColoAccelerator(Accelerator):
         return prepared
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        topology, config = self.colo.topology, self.dataloader_config  # type: ignore[has-type]
+        mesh, config = self.colo.ensure_mesh(), self.dataloader_config  # type: ignore[has-type]
         is_new = not getattr(data_loader, "_is_accelerate_prepared", False)
-        if is_new and isinstance(data_loader.dataset, IterableDataset) and topology.dp.size > 1:
+        if is_new and isinstance(data_loader.dataset, IterableDataset) and mesh.batch.size > 1:
             data_loader = batches.with_counted_stream(data_loader)
-        if not config.even_batches and topology.dp.size > 1:
+        if not config.even_batches and mesh.batch.size > 1:
             refuse(["even_batches=False would leave some ranks waiting for a step that others skip. Remove it."])
         self.dataloader_config = replace(config, dispatch_batches=False)  # dispatching sends to the whole world
         try:
-            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), topology.replica)
+            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), mesh.replica)
         finally:
             self.dataloader_config = config
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return batches.share_batches(super().skip_first_batches(dataloader, num_batches), self.colo.topology.replica)
+        return batches.share_batches(
+            super().skip_first_batches(dataloader, num_batches), self.colo.ensure_mesh().replica
+        )
+
+    @contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        engine = self.colo.engine
+        with super().accumulate(*models), engine.device.scoring() if engine else nullcontext():
+            yield
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         loss = loss / self.gradient_accumulation_steps
         if self.colo_captured is not None:
             self.colo_captured.append(loss)
         else:
-            self.colo.engine.backward(loss, self.sync_gradients, **kwargs)
+            self.colo.ensure_engine().backward(loss, self.sync_gradients, **kwargs)
 
     def pipeline_step(self, loss_of: Callable[[Any], torch.Tensor], microbatches: Sequence[Any]) -> torch.Tensor:
         """Run one step's microbatches forward and backward, under any layout. The gradient is that of the sum of
         `loss_of(microbatch)`, and every rank of the replica gets that sum back."""
-        engine, microbatches = self.colo.engine, list(microbatches)
+        engine, microbatches = self.colo.ensure_engine(), list(microbatches)
         if not microbatches:
             raise ValueError("pipeline_step needs at least one microbatch.")
         self.gradient_state._set_sync_gradients(True)
@@ -180,27 +192,33 @@ class ColoAccelerator(Accelerator):
             return engine.run_pipeline(lambda index: loss_of(microbatches[index]), signatures)
         losses = []
         for microbatch in microbatches:
-            losses.append((loss := loss_of(microbatch)).detach())
+            with engine.device.scoring():
+                loss = loss_of(microbatch)
+            losses.append(loss.detach())
             engine.backward(loss, is_last=len(losses) == len(microbatches))
         return torch.stack(losses).sum()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        self.colo.engine.gradients.pieces()
+        self.colo.ensure_engine().gradients.shards()
 
-    def _colo_weights(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> set[Any]:
-        return set(self.colo.engine.gradients.lookup([parameters] if torch.is_tensor(parameters) else parameters))
+    def _colo_params(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> set[Any]:
+        return set(
+            self.colo.ensure_engine().gradients.lookup([parameters] if torch.is_tensor(parameters) else parameters)
+        )
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
-        return self.colo.engine.gradients.clip(self._colo_weights(parameters), float(max_norm), float(norm_type))
+        return self.colo.ensure_engine().gradients.clip(
+            self._colo_params(parameters), float(max_norm), float(norm_type)
+        )
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        for *_, grad in self.colo.engine.gradients.pieces(self._colo_weights(parameters)):
+        for _, grad in self.colo.ensure_engine().gradients.shards(self._colo_params(parameters)):
             grad.clamp_(-clip_value, clip_value)
 
     def _colo_replicas(self) -> Any:
         if self.colo.models:
-            self.colo.engine.store.finish_forward()  # a replica that reads its logits may still need a weight
-        return self.colo.topology.dp
+            self.colo.ensure_engine().store.finish_forward()  # a replica that reads its logits may still need a weight
+        return self.colo.ensure_mesh().batch
 
     def gather(self, tensor: Any) -> Any:
         return batches.gather_rows(tensor, self._colo_replicas())
@@ -213,7 +231,7 @@ class ColoAccelerator(Accelerator):
         )
         if not use_gather_object and all(map(torch.is_tensor, tree_leaves(list(values)))):
             return recursively_apply(lambda rows: rows[:num_rows], self.gather(input_data))
-        replicas = self._colo_replicas().collect(input_data, "the objects to gather")
+        replicas = self._colo_replicas().all_gather_object(input_data, "the objects to gather")
         return input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -229,15 +247,14 @@ class ColoAccelerator(Accelerator):
         return batches.pad_to_longest(tensor, self._colo_replicas(), dim, pad_index, pad_first)
 
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
-        replicas = SimpleNamespace(
-            num_processes=self.colo.topology.dp.size, process_index=self.colo.topology.dp.index, device=self.device
-        )
+        batch = self.colo.ensure_mesh().batch
+        replicas = SimpleNamespace(num_processes=batch.size, process_index=batch.index, device=self.device)
         return PartialState.split_between_processes(replicas, inputs, apply_padding)
 
     def check_trigger(self) -> bool:
         """Any one rank may have set it, not only a whole replica."""
         is_set, self.flag_tensor = bool(self.flag_tensor), None  # type: ignore[has-type]
-        return bool(self.colo.topology.world.largest([is_set], "the trigger")[0])
+        return bool(self.colo.ensure_mesh().world.all_reduce_max([is_set], "the trigger")[0])
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
         """Whole, on the main process's host. Every rank calls it."""

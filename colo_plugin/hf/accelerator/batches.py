@@ -30,7 +30,9 @@ class SharedBatches:
         batch = next(self.batches)
         if self.replica.size == 1:
             return batch
-        shared = self.replica.share(None if self.replica.index else send_to_device(batch, "cpu"), "the next batch")
+        shared = self.replica.broadcast_object(
+            None if self.replica.index else send_to_device(batch, "cpu"), "the next batch"
+        )
         if self.replica.index == 0:
             return batch
         return send_to_device(shared, self.device) if self.device else shared
@@ -100,7 +102,7 @@ def gather_rows(data: Any, dp: Group) -> Any:
         rows = torch.atleast_1d(tensor.detach())
         if dp.size == 1:
             return rows
-        counts = dp.largest([len(rows) * (index == dp.index) for index in range(dp.size)], "the rows to gather")
+        counts = dp.all_reduce_max([len(rows) * (index == dp.index) for index in range(dp.size)], "the rows to gather")
         everyone = rows.new_zeros(dp.size, max(counts), *rows.shape[1:])
         everyone[dp.index, : len(rows)] = rows
         (dp if tensor.is_cuda else dp.on_host()).all_gather(everyone.view(-1)).wait()
@@ -114,7 +116,7 @@ def pad_to_longest(data: Any, dp: Group, dim: int, value: int, at_start: bool) -
         if not -tensor.dim() <= dim < tensor.dim():
             return tensor
         shape = list(tensor.shape)
-        shape[dim] = dp.largest([shape[dim]], "the padded length")[0] - shape[dim]
+        shape[dim] = dp.all_reduce_max([shape[dim]], "the padded length")[0] - shape[dim]
         padding = tensor.new_full(shape, value)
         return torch.cat([padding, tensor] if at_start else [tensor, padding], dim) if shape[dim] else tensor
 

@@ -31,7 +31,7 @@ def _hiding_sharded_state(accelerator: Any) -> Iterator[None]:
 
 
 def _trained_models(accelerator: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
-    trained = [model for model in accelerator.colo.models.values() if any(w.is_trainable for w in model.weights)]
+    trained = [model for model in accelerator.colo.models.values() if any(p.spec.is_trainable for p in model.params)]
     return ((model, folder / f"model_{number}" if number else folder) for number, model in enumerate(trained))
 
 
@@ -42,14 +42,14 @@ def _numbered(accelerator: Any) -> dict[int, Path]:
 
 
 def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str], Any]) -> Any:
-    topology, project = accelerator.colo.topology, accelerator.project_configuration
-    world, is_automatic = topology.world, project.automatic_checkpoint_naming
+    mesh, project = accelerator.colo.ensure_mesh(), accelerator.project_configuration
+    world, is_automatic = mesh.world, project.automatic_checkpoint_naming
     if not is_automatic and output_dir is None:
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
-    saving.meet(topology, "save_state")
+    saving.wait_for_all_ranks(mesh, "save_state")
     automatic = f"{accelerator.project_dir}/checkpoints/checkpoint_{project.iteration}"
     folder = Path(automatic if is_automatic else output_dir or "")
-    exists = world.share(folder.exists(), "the checkpoint's folder")
+    exists = world.broadcast_object(folder.exists(), "the checkpoint's folder")
     if exists and is_automatic:
         raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
     with folders.staged_within(folder, _STATE_FILES, world) if exists else folders.staged(folder, world) as draft:
@@ -78,9 +78,9 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
 
 
 def load(accelerator: Any, load_the_rest: Callable[[], Any]) -> None:
-    topology, project = accelerator.colo.topology, accelerator.project_configuration
-    world, optimizers, about = topology.world, accelerator._optimizers[-1:], dict[str, Any]()
-    saving.meet(topology, "load_state")
+    mesh, project = accelerator.colo.ensure_mesh(), accelerator.project_configuration
+    world, optimizers, about = mesh.world, accelerator._optimizers[-1:], dict[str, Any]()
+    saving.wait_for_all_ranks(mesh, "load_state")
     with world.failing_together("clearing an interrupted save"):
         if project.automatic_checkpoint_naming and world.index == 0:
             folders.recover(Path(accelerator.project_dir, "checkpoints"))
@@ -104,7 +104,9 @@ def load(accelerator: Any, load_the_rest: Callable[[], Any]) -> None:
     with _hiding_sharded_state(accelerator), accelerator.register_load_state_pre_hook(load_ours):
         load_the_rest()
     # Accelerate keeps this count with each rank's random state, which new ranks lack.
-    accelerator.step = about.get("microbatches_into_step", world.share(accelerator.step, "the count of microbatches"))
+    accelerator.step = about.get(
+        "microbatches_into_step", world.broadcast_object(accelerator.step, "the count of microbatches")
+    )
     repeats = about.get("scheduler_repeats", [about["num_ranks"]] * len(accelerator._schedulers))
     for scheduler, before in zip(accelerator._schedulers, repeats, strict=False):
         _keep_pace(scheduler, before)

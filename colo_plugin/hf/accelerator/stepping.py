@@ -16,7 +16,8 @@ from colo_plugin.engine.optimizer import ShardedOptimizer
 class ColoOptimizer(AcceleratedOptimizer):
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         super().__init__(optimizer, device_placement=False, scaler=None)
-        self.sharded, self.was_skipped = ShardedOptimizer(optimizer, engine), False
+        self.sharded = ShardedOptimizer(optimizer, engine)
+        self.was_skipped = False
 
     @property
     def step_was_skipped(self) -> bool:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from colo_plugin.config import launch_section
+from colo_plugin.hf.options import ColoPlugin
 
 
 def patch(module: ModuleType) -> None:
@@ -49,8 +50,6 @@ def _accept_plugins(kind: Any) -> None:
 def _pick(plugins: Any) -> Any:
     if not plugins and launch_section() is None:
         return None
-    from colo_plugin.hf.plugin import ColoPlugin
-
     if not plugins:
         return ColoPlugin()
     if not isinstance(plugins, list | tuple) or len(plugins) != 1 or not isinstance(plugins[0], ColoPlugin):
@@ -65,5 +64,9 @@ def _with_mixin(kind: Any) -> type:
         from colo_plugin.hf.trainer.trainer import ColoTrainer as Mixin
     else:
         from colo_plugin.hf.accelerator.accelerator import ColoAccelerator as Mixin
-    bases = (Mixin,) if kind is kind._colo_base else (kind, Mixin)
+    bases: tuple[type, ...] = (Mixin,) if kind is kind._colo_base else (kind, Mixin)
+    if hasattr(kind, "compute_ref_log_probs"):
+        from colo_plugin.hf.trainer.trl_support import ShardsBeforeScoring
+
+        bases = (ShardsBeforeScoring, *bases)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

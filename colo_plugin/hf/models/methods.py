@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
-from colo_plugin.ops.randomness import Detour
+from colo_plugin.params.rng import RngFork
 
 _NEED_WHOLE_WEIGHTS = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "resize_token_embeddings")
 
@@ -31,7 +30,7 @@ def install(sharded: ShardedModel, inner: Any) -> None:
         for name in filter(partial(hasattr, module), _NEED_WHOLE_WEIGHTS):
             patches.wrap(module, name, partial(_refuse_surgery, name))
         hook = module.register_forward_pre_hook(partial(_check_request, sharded, inner.config), with_kwargs=True)
-        patches.undoers.append(hook.remove)
+        patches.on_undo(hook.remove)
 
 
 def _refuse_surgery(name: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -45,7 +44,7 @@ def _save_pretrained(sharded: ShardedModel, _: Any, save_directory: str | Path, 
 
 
 def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    settings, scope = sharded.engine.settings, sharded.engine.scope
+    settings, context = sharded.engine.settings, sharded.engine.context
 
     def wants(option: str) -> bool:
         return bool(kwargs.get(option) or (kwargs.get(option) is None and getattr(config, option, False)))
@@ -56,7 +55,7 @@ def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, k
         settings.sequence_parallel
         and torch.is_grad_enabled()
         and wants("output_hidden_states")
-        and not scope.is_probing
+        and not context.state.is_probing
     ):
         raise RuntimeError("output_hidden_states would hold one rank's tokens only. Turn sequence_parallel off.")
     if settings.pp > 1:
@@ -68,16 +67,15 @@ def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, k
 
 
 def _wait_for_other_holders(engine: Engine) -> None:
-    topology = engine.topology
-    channel = topology.arrivals if engine.store.stage == 3 else topology.replica.host
-    if channel is not None:
-        try:
-            dist.monitored_barrier(channel, min(topology.timeout, timedelta(seconds=saving.MOST_SECONDS_TO_ARRIVE)))
-        except RuntimeError as error:
-            raise RuntimeError(
-                "The model is sharded, so generating takes every rank, and not all of them came. Call generate on "
-                "all ranks, outside any `if is_main_process:`."
-            ) from error
+    mesh = engine.mesh
+    group = mesh.world if engine.store.zero_stage == 3 else mesh.replica
+    try:
+        group.monitored_barrier(min(mesh.timeout, timedelta(seconds=saving.MOST_SECONDS_TO_ARRIVE)), "generate")
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The model is sharded, so generating takes every rank, and not all of them came. Call generate on "
+            "all ranks, outside any `if is_main_process:`."
+        ) from error
 
 
 def _agree_on_seed(engine: Engine, prompt: torch.Tensor | None, options: dict[str, Any]) -> int:
@@ -86,7 +84,9 @@ def _agree_on_seed(engine: Engine, prompt: torch.Tensor | None, options: dict[st
         raise ValueError("max_time would stop the ranks of one replica at different tokens. Use max_new_tokens.")
     plain = {key: value for key, value in options.items() if isinstance(value, int | float)}
     request = None if prompt is None else prompt.tolist(), plain
-    everyone = engine.topology.replica.collect((int(torch.randint(2**62, ())), request), "the request to generate")
+    everyone = engine.mesh.replica.all_gather_object(
+        (int(torch.randint(2**62, ())), request), "the request to generate"
+    )
     if any(other != request for _, other in everyone):
         raise RuntimeError(
             "The ranks that share one copy of the model must generate with the same prompt and settings. "
@@ -97,7 +97,7 @@ def _agree_on_seed(engine: Engine, prompt: torch.Tensor | None, options: dict[st
 
 def _generate(sharded: ShardedModel, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The ranks of one replica sample alike. Replicas may finish at different times."""
-    engine, detour = sharded.engine, Detour(sharded.engine.scope.device)
+    engine, rng = sharded.engine, RngFork(sharded.engine.context.device)
     if engine.pipeline and engine.pipeline.stages.run:
         raise RuntimeError(
             "A pipeline cannot generate inside a training step, where its stages are at different microbatches. "
@@ -105,17 +105,21 @@ def _generate(sharded: ShardedModel, generate: Callable[..., Any], *args: Any, *
         )
     given = (*args, kwargs.get("input_ids"), kwargs.get("inputs"))
     prompt = next((x for x in given if torch.is_tensor(x) and not x.is_floating_point()), None)
-    if not engine.scope.is_running:
+    if not engine.context.is_running:
         _wait_for_other_holders(engine)
-    if engine.topology.replica.size > 1:
-        detour.start(_agree_on_seed(engine, prompt, kwargs))
+    if engine.mesh.replica.size > 1:
+        rng.start(_agree_on_seed(engine, prompt, kwargs))
     kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
     try:
         if engine.pipeline:
             return generate(*args, **kwargs | {"use_cache": False, "synced_gpus": False})
-        if engine.scope.is_running:
+        if engine.context.is_running:
             return generate(*args, **kwargs)
-        with torch.no_grad(), engine.forward_pass(prompt, is_training=False), engine.scope.setting(defers_logits=False):
+        with (
+            torch.no_grad(),
+            engine.forward_pass(prompt, is_training=False),
+            engine.context.using(has_lazy_logits=False),
+        ):
             return generate(*args, **kwargs | {"synced_gpus": False})
     finally:
-        detour.end()
+        rng.end()

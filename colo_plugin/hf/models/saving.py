@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -21,9 +20,10 @@ from transformers.utils.logging import set_tqdm_hook
 
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
 from colo_plugin.comm.group import CommunicationError, Group, world_rank
-from colo_plugin.comm.topology import Topology
+from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
+from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
 logger = logging.getLogger("colo_plugin")
@@ -40,14 +40,14 @@ def has_adapters(model: Any) -> bool:
     return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
-def meet(topology: Topology, call: str) -> None:
+def wait_for_all_ranks(mesh: ParallelMesh, call: str) -> None:
     """Wait for all ranks, or say that `call` needs them."""
-    if topology.world.size == 1:
+    if mesh.world.size == 1:
         return
     # Only the main process may have come alone. The others wait for it however long its own work takes.
-    patience = topology.timeout if world_rank() else min(topology.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
+    patience = mesh.timeout if world_rank() else min(mesh.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
     try:
-        dist.monitored_barrier(topology.arrivals, patience)
+        mesh.world.monitored_barrier(patience, call)
     except RuntimeError as error:
         raise CommunicationError(
             f"The model is sharded, so {call} takes every rank, and not all of them came. Call it on all ranks, "
@@ -58,9 +58,9 @@ def meet(topology: Topology, call: str) -> None:
 def saving_group(sharded: ShardedModel) -> Group:
     """All ranks, once they have all arrived; or this one alone, if it has the whole model."""
     if sharded.engine.holds_whole_weights:
-        return Group("saving", [world_rank()])
-    meet(sharded.engine.topology, "save_model or save_pretrained")
-    return sharded.engine.topology.world
+        return Group.alone()
+    wait_for_all_ranks(sharded.engine.mesh, "save_model or save_pretrained")
+    return sharded.engine.mesh.world
 
 
 def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB", **options: Any) -> None:
@@ -153,14 +153,18 @@ def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
 def load_model(sharded: ShardedModel, folder: Path) -> None:
     """Every rank checks the whole checkpoint before any weight changes, and then reads its own slices."""
     model: Any = sharded.root
-    with sharded.engine.topology.world.failing_together(f"opening {folder}"):
-        state = sharded.whole_state(lambda w: unreadable(w.shape, w.dtype, torch.device("cpu"), "Only names are read."))
+    with sharded.engine.mesh.world.failing_together(f"opening {folder}"):
+        state = sharded.whole_state(_name_only)
         holds_adapters = has_adapters(model) and not (folder / SAFE_WEIGHTS_NAME).exists()
         values = (_read_adapters if holds_adapters else _read_weights)(model, state, folder)
-        for name, weight in sharded.named_weights().items():
-            if weight.is_trainable and name not in values and holds_adapters:
+        for name, param in sharded.named_params().items():
+            if param.spec.is_trainable and name not in values and holds_adapters:
                 logger.warning(f"[colo] {name} is trained, but an adapter's file cannot hold it. Use modules_to_save.")
     sharded.load(values)
+
+
+def _name_only(spec: ParamSpec) -> torch.Tensor:
+    return unreadable(spec.shape, spec.dtypes.stored, torch.device("cpu"), "Only names are read.")
 
 
 def _match(path: Path, found: State, expected: State, state: State) -> State:

@@ -14,8 +14,8 @@ from transformers.utils import output_capturing
 
 from colo_plugin.config import Settings
 from colo_plugin.hf.models.families import styles_for
-from colo_plugin.ops.anatomy import Anatomy, is_linear
-from colo_plugin.pipeline.cut import pipeline_problems
+from colo_plugin.params.structure import ModelStructure, is_linear
+from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.tensor_parallel.plan import matches
 
 
@@ -24,27 +24,43 @@ def pretrained_within(model: nn.Module) -> Any:
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
-def describe(model: nn.Module, settings: Settings) -> Anatomy:
+def describe(model: nn.Module, settings: Settings) -> ModelStructure:
     inner = pretrained_within(model)
     config = inner.config.get_text_config() if inner is not None else None
-    anatomy = Anatomy(model, config, styles=styles_for(config, dict(settings.tp_plan or {})), recorded=_recorded)
-    anatomy.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
+    structure = ModelStructure(
+        model, config, styles=styles_for(config, dict(settings.tp_plan or {})), recorded=_recorded
+    )
+    structure.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
     if inner is None:
-        return anatomy
-    anatomy.is_encoder_decoder = bool(getattr(inner.config, "is_encoder_decoder", False))
+        return structure
+    structure.is_encoder_decoder = bool(getattr(inner.config, "is_encoder_decoder", False))
+    structure.float32_kernels = _float32_kernels(model)
     with suppress(NotImplementedError, AttributeError):
         tables = [module for module in inner.get_input_embeddings().modules() if isinstance(module, nn.Embedding)]
         weights = [table.weight for table in tables]
-        anatomy.embeddings = [
+        structure.embeddings = [
             m for m in model.modules() if isinstance(m, nn.Embedding) and any(m.weight is weight for weight in weights)
         ]
     if isinstance(head := inner.get_output_embeddings(), nn.Module):
-        anatomy.heads = [
+        structure.heads = [
             m for name, m in head.named_modules() if isinstance(m, nn.Linear) and is_linear(m) and "lora_" not in name
         ]
     if "input_ids" in inspect.signature(type(inner).forward).parameters:
-        anatomy.sample = partial(_sample, anatomy)
-    return anatomy
+        structure.sample = partial(_sample, structure)
+    return structure
+
+
+def _float32_kernels(model: nn.Module) -> list[tuple[object, str, object]]:
+    """Flash attention and fused experts take half precision only. Every model also has eager code for both."""
+    configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}
+    has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
+    swaps: list[tuple[object, str, object]] = []
+    for config in configs.values():
+        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa", "flex_attention"):
+            swaps.append((config, "_attn_implementation_internal", "eager"))
+        if has_experts and getattr(config, "_experts_implementation", None) not in (None, "eager"):
+            swaps.append((config, "_experts_implementation_internal", "eager"))
+    return swaps
 
 
 def _lora_parts(module: Any) -> tuple[nn.Module, list[nn.Module], list[nn.Module]] | None:
@@ -60,21 +76,21 @@ def _recorded() -> dict[str, list[Any]]:
     return {key: values for key, values in collected.items() if not key.startswith("_")}
 
 
-def _sample(anatomy: Anatomy, length: int, device: torch.device) -> dict[str, Any]:
-    size = min(getattr(anatomy.config, "vocab_size", None) or 8, 64)
+def _sample(structure: ModelStructure, length: int, device: torch.device) -> dict[str, Any]:
+    size = min(getattr(structure.config, "vocab_size", None) or 8, 64)
     # Two rows, or a module that mixes up rows and heads would pass.
     ids = (torch.arange(2 * length, device=device) * 7 % max(size - 3, 1) + min(3, size - 1)).view(2, length)
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if anatomy.is_encoder_decoder:
+    if structure.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
-    if "use_cache" in inspect.signature(type(pretrained_within(anatomy.root)).forward).parameters:
+    if "use_cache" in inspect.signature(type(pretrained_within(structure.root)).forward).parameters:
         inputs["use_cache"] = False
     return inputs
 
 
 def model_problems(model: nn.Module, settings: Settings) -> list[str]:
-    inner, anatomy = pretrained_within(model), describe(model, settings)
-    problems = pipeline_problems(anatomy, settings)
+    inner, structure = pretrained_within(model), describe(model, settings)
+    problems = pipeline_problems(structure, settings)
     is_packed = any(not p.is_floating_point() or p.itemsize < 2 for p in model.parameters() if p.dim() > 1)
     if getattr(inner, "hf_quantizer", None) or getattr(inner, "is_quantized", False) or is_packed:
         problems.append("A quantized model cannot be sharded. Load it in bf16, and use placement='auto' to fit it.")
@@ -83,6 +99,6 @@ def model_problems(model: nn.Module, settings: Settings) -> list[str]:
     if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
         problems.append("The model is already sharded. Load it without tp_plan or distributed_config.")
     for pattern in settings.tp_plan or ():
-        if not any(matches(name, pattern) for name in anatomy.modules):
+        if not any(matches(name, pattern) for name in structure.modules):
             problems.append(f"tp_plan: {pattern!r} matches no module. Use the end of a name from named_modules().")
     return problems

@@ -18,8 +18,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 from colo_plugin.checkpoint import files, folders
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.hf.models import saving
-from colo_plugin.hf.session import Job
-from colo_plugin.ops.patches import Patches
+from colo_plugin.hf.session import Session
+from colo_plugin.params.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
 
@@ -29,13 +29,15 @@ def _rng_name(rank: int, num_ranks: int) -> str:
 
 
 class Checkpointing(Trainer):
-    colo: Job
+    """A checkpoint is written under a hidden name by all the ranks, and renamed once it is whole."""
+
+    colo: Session
     model: Any
     _colo_staging: Path | None = None
     _colo_num_saved_ranks: int | None = None
 
     def _colo_check_folder(self) -> None:
-        world, folder = self.colo.topology.world, Path(self.args.output_dir)
+        world, folder = self.colo.ensure_mesh().world, Path(self.args.output_dir)
         with world.failing_together(f"clearing an interrupted save from {folder}"):
             if world.index == 0:
                 folders.recover(folder)
@@ -83,7 +85,7 @@ class Checkpointing(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any, **kwargs: Any) -> None:
         run, state = Path(self._get_output_dir(trial)), self.state
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        with folders.staged(folder, self.colo.topology.world) as draft:
+        with folders.staged(folder, self.colo.ensure_mesh().world) as draft:
             self._colo_staging = draft.parent
             try:
                 super()._save_checkpoint(model, trial, **kwargs)
@@ -96,7 +98,7 @@ class Checkpointing(Trainer):
                     state.save_to_json(os.fspath(draft / TRAINER_STATE_NAME))
         if self.args.push_to_hub:
             self._push_from_checkpoint(os.fspath(folder))
-        with self.colo.topology.world.failing_together(f"deleting old checkpoints from {run}"):
+        with self.colo.ensure_mesh().world.failing_together(f"deleting old checkpoints from {run}"):
             if self.args.should_save and (self.args.save_total_limit or 0) > 0:
                 self._colo_rotate(folder)
 
@@ -122,10 +124,10 @@ class Checkpointing(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        folder, world = Path(resume_from_checkpoint), self.colo.topology.world
+        folder, world = Path(resume_from_checkpoint), self.colo.ensure_mesh().world
         with world.failing_together(f"opening {folder}"):
             state = files.read_json(folder / TRAINER_STATE_NAME)
-        steps = world.collect(state.get("global_step"), "the step to resume from")
+        steps = world.all_gather_object(state.get("global_step"), "the step to resume from")
         if len(set(steps)) > 1:
             raise files.CheckpointError(f"The ranks found different checkpoints, of steps {steps}. Share one folder.")
         self.accelerator.prepare_model(self.model)
@@ -146,7 +148,7 @@ class Checkpointing(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        folder, gradients = Path(checkpoint), self.colo.engine.gradients
+        folder, gradients = Path(checkpoint), self.colo.ensure_engine().gradients
         about = self.optimizer.sharded.load(folder, OPTIMIZER_NAME)
         self.lr_scheduler.load_state_dict(files.read_torch(folder / SCHEDULER_NAME))
         self._colo_num_saved_ranks = about.get("num_ranks")
@@ -167,7 +169,7 @@ class Checkpointing(Trainer):
         """The stock method skips a missing file in silence. On another number of ranks, all take the first one's."""
         if checkpoint is None:
             return
-        folder, world = Path(checkpoint), self.colo.topology.world
+        folder, world = Path(checkpoint), self.colo.ensure_mesh().world
         num_saved = self._colo_num_saved_ranks or max(len(list(folder.glob("rng_state_*.pth"))), 1)
         path = folder / _rng_name(world.index if num_saved == world.size else 0, num_saved)
         with world.failing_together(f"opening {folder}"), safe_globals():

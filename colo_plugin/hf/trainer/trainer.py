@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import logging
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
-from colo_plugin.hf import planning
 from colo_plugin.hf.accelerator import batches
 from colo_plugin.hf.accelerator.accelerator import connect_cpu_ranks, rival_problems
 from colo_plugin.hf.models.structure import model_problems
-from colo_plugin.hf.session import Job, launched_processes
+from colo_plugin.hf.planning import TrainerDriver
+from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
 from colo_plugin.hf.trainer import trl_support
-from colo_plugin.hf.trainer.callbacks import MemoryCallback, StopSignal, announce
+from colo_plugin.hf.trainer.announcement import announce
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
+from colo_plugin.hf.trainer.memory_callback import MemoryCallback
+from colo_plugin.hf.trainer.stop_signal import StopSignal
 
 logger = logging.getLogger("colo_plugin")
 _SHARED_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
@@ -47,6 +48,8 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
 
 
 class ColoTrainer(Checkpointing, Trainer):
+    """Mixed into a Trainer that uses the plugin, just above the library's class, so a subclass's methods run first."""
+
     _colo_is_mixin = True
     _colo_plugin: Any
 
@@ -66,26 +69,21 @@ class ColoTrainer(Checkpointing, Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         plugin = self._colo_plugin
         if rivals := rival_problems(lambda key: getattr(self.args, key, None)):
-            refuse(plugin._problems + plugin._settings.layout_problems(launched_processes()) + rivals)
+            refuse(plugin._problems + layout_problems(plugin._settings, launched_processes()) + rivals)
         super().create_accelerator_and_postprocess()
-        self.colo: Job = self.accelerator.colo
-        self.colo.timeout = timedelta(seconds=self.args.ddp_timeout)
-        self.colo.choose_layout = lambda settings: planning.plan_for_trainer(self, settings)
-        self.colo.recomputes = lambda: planning.recomputes(self.model, self.args)
-        self.accelerator.colo_is_trained = lambda model: model is self.model
+        self.colo: Session = self.accelerator.colo
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        plugin = copy.copy(self._colo_plugin)
-        plugin._is_reported_by_trainer = True  # together with the model's and the arguments' problems
+        plugin = DrivenPlugin(self._colo_plugin, TrainerDriver(self))
         return super()._build_accelerator_args(**kwargs) | {"plugins": [plugin]}
 
     def _colo_after_init(self) -> None:
         settings = self.colo.settings
-        own = _argument_problems(self.args, settings.tp * settings.pp > 1)
+        own = _argument_problems(self.args, settings.splits_model)
         refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
-        self._colo_memory, self._colo_signal = MemoryCallback(self.colo), StopSignal()
+        self._colo_memory = MemoryCallback(self.colo)
+        self._colo_signal = StopSignal()
         self.add_callback(self._colo_memory)
-        trl_support.shard_before_scoring(self)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Each rank later moves only its own part."""
@@ -103,7 +101,7 @@ class ColoTrainer(Checkpointing, Trainer):
             self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
         self._colo_check_folder()
         self._colo_microbatches = []
-        with self.colo.watchdog.watching(), self._colo_signal.listening():
+        with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
             return super().train(*args, **kwargs)
 
     train.__signature__ = inspect.signature(Trainer.train)  # type: ignore[attr-defined]
@@ -114,21 +112,21 @@ class ColoTrainer(Checkpointing, Trainer):
         return prepared
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // self.colo.topology.replica.size
+        return super().get_total_train_batch_size(args) // self.colo.ensure_mesh().replica.size
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         """Trainer sums this over all ranks."""
-        return self._colo_memory.count_tokens(self.model, inputs) / self.colo.topology.replica.size
+        return self._colo_memory.count_tokens(self.model, inputs) / self.colo.ensure_mesh().replica.size
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(epoch_iterator, batches.SharedBatches):
-            epoch_iterator = batches.SharedBatches(epoch_iterator, self.colo.topology.replica, self.args.device)
+            epoch_iterator = batches.SharedBatches(epoch_iterator, self.colo.ensure_mesh().replica, self.args.device)
         return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """A pipeline needs all of a step's microbatches, so it waits for the last and then returns their whole loss."""
         stock_step, accelerator = super().training_step, self.accelerator
-        if not self.colo.engine.pipeline:
+        if not self.colo.ensure_engine().pipeline:
             return stock_step(model, inputs, num_items_in_batch)
         self._colo_microbatches.append((inputs, num_items_in_batch))
         if not accelerator.sync_gradients:
@@ -143,26 +141,31 @@ class ColoTrainer(Checkpointing, Trainer):
             finally:
                 accelerator.colo_captured = None
 
-        return self.colo.engine.run_pipeline(loss_of, [batches.signature_of(batch) for batch, _ in microbatches])
+        return self.colo.ensure_engine().run_pipeline(
+            loss_of, [batches.signature_of(batch) for batch, _ in microbatches]
+        )
 
     def evaluation_loop(
         self, dataloader: Any, description: str, prediction_loss_only: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        engine = self.colo.engine
-        engine.wants_loss_only = (
-            self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        )
-        try:
-            with self.colo.watchdog.watching():
-                return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)
-        finally:
-            engine.wants_loss_only = False
+        engine = self.colo.ensure_engine()
+        wants_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        with engine.mesh.watchdog.watching(), engine.context.using(wants_loss_only=wants_loss_only):
+            return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)
+
+    def compute_loss_context_manager(self) -> Any:
+        stack = super().compute_loss_context_manager()
+        if self.colo.models:
+            stack.enter_context(self.colo.ensure_engine().device.scoring())
+        return stack
 
     def _colo_agree_on_control(self) -> bool:
         """A callback may decide on one rank only. Returns whether any rank was told to stop by a signal."""
         flags = [self._colo_signal.is_set, *(getattr(self.control, name) for name in _SHARED_DECISIONS)]
-        is_signalled, *decisions = map(bool, self.colo.topology.world.largest(flags, "what follows this step"))
+        is_signalled, *decisions = map(
+            bool, self.colo.ensure_mesh().world.all_reduce_max(flags, "what follows this step")
+        )
         for name, decision in zip(_SHARED_DECISIONS, decisions, strict=True):
             setattr(self.control, name, decision)
         return is_signalled
@@ -185,9 +188,9 @@ class ColoTrainer(Checkpointing, Trainer):
         is_step_log = self._colo_logs_together and "loss" in logs
         # Every rank writes these logs; a script's own calls may come from one rank only.
         if is_step_log or any(key.endswith("_runtime") for key in logs):
-            self._colo_logs_together, pp = False, self.colo.topology.pp
+            self._colo_logs_together, pp = False, self.colo.ensure_mesh().pp
             # Only the last stage ran the whole loss function, so only it has a subclass's metrics.
-            last = dict(pp.share(logs, "the last stage's logs", pp.size - 1))
+            last = dict(pp.broadcast_object(logs, "the last stage's logs", pp.size - 1))
             logs.clear()
             logs.update(last | (self._colo_memory.headline() if is_step_log else {}))
         super().log(logs, *args, **kwargs)

@@ -14,13 +14,14 @@ def keep_loading_off_the_device(arguments: Any, is_given_a_name: bool) -> None:
         arguments.model_init_kwargs = {"device_map": None} | (arguments.model_init_kwargs or {})
 
 
-def shard_before_scoring(trainer: Any) -> None:
-    """With no reference model, DPO precomputes its scores with the policy."""
-    if getattr(trainer.args, "precompute_ref_log_probs", False):
-        score = trainer.compute_ref_log_probs
+class ShardsBeforeScoring:
+    """With no reference model, DPO precomputes its scores with the policy. This goes in front of TRL's own class."""
 
-        def shard_and_score(*args: Any, **kwargs: Any) -> Any:
-            trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
-            return score(*args, **kwargs)
+    accelerator: Any
+    args: Any
+    model: Any
 
-        trainer.compute_ref_log_probs = shard_and_score
+    def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self.args, "precompute_ref_log_probs", False):
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        return super().compute_ref_log_probs(*args, **kwargs)  # type: ignore[misc]

@@ -40,8 +40,10 @@ def lineage(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts))]
 
 
-@dataclass
-class Anatomy:
+@dataclass(eq=False)
+class ModelStructure:
+    """A model as it is before sharding. Plans are made from this alone, so it may be on the meta device."""
+
     root: nn.Module
     config: Any = None
     embeddings: list[nn.Module] = field(default_factory=list)  # tables indexed by token
@@ -52,10 +54,26 @@ class Anatomy:
     sample: Callable[[int, torch.device], dict[str, Any]] | None = None  # inputs of a given length, for probes
     recorded: Callable[[], dict[str, list[Any]]] = dict  # what the running forward has collected from its layers
     is_encoder_decoder: bool = False
+    # Attributes to set, as (owner, name, value), that swap half-precision kernels for ones that take float32.
+    float32_kernels: list[tuple[object, str, object]] = field(default_factory=list)
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:
         return dict(self.root.named_modules())
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return dict(self.root.named_parameters())
+
+    @cached_property
+    def uses(self) -> list[tuple[str, nn.Module, str]]:
+        """(path, module, parameter's name) for each place that a parameter is in. A tied one has several."""
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        return [
+            (path, module, names[id(parameter)])
+            for path, module in self.root.named_modules(remove_duplicate=False)
+            for parameter in module.parameters(recurse=False)
+        ]
 
     @cached_property
     def linears(self) -> dict[nn.Module, str]:
@@ -83,7 +101,7 @@ class Anatomy:
         return getattr(self.config, "hidden_size", None) or max(sides, key=sides.__getitem__, default=1)
 
     def unit_of(self, parameter_name: str) -> str:
-        """The layer, or else the module, whose weights are fetched together with this one."""
+        """The layer, or else the module, whose weights are gathered together with this one."""
         for stack in self.stacks:
             if is_within(parameter_name, stack):
                 return f"{stack}.{parameter_name[len(stack) + 1 :].split('.')[0]}"

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, Self
 
 _UNSET = object()
 
 
 class Patches:
+    """Records each change, and takes them back in reverse order: by `undo`, or at the end of a `with` block."""
+
     def __init__(self) -> None:
         self.undoers: list[Callable[[], Any]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def on_undo(self, action: Callable[[], Any]) -> None:
+        self.undoers.append(action)
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute on the instance itself, where it hides a method or a parameter of that name."""

@@ -7,11 +7,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from colo_plugin.config import Settings
 from colo_plugin.hf.models.structure import describe
-from colo_plugin.pipeline.cut import balance, cut_layers, holders, pipeline_problems
+from colo_plugin.pipeline.partition import assign_stages, balance, partition_layers, pipeline_problems
 from tests.training import DECODER
 
 
-def anatomy_of(family="llama", auto_class=AutoModelForCausalLM, **config):
+def structure_of(family="llama", auto_class=AutoModelForCausalLM, **config):
     with torch.device("meta"):
         return describe(auto_class.from_config(AutoConfig.for_model(family, **DECODER | config)), Settings())
 
@@ -39,17 +39,18 @@ def test_equal_layers_are_spread_evenly(num_layers, num_parts):
 
 def test_a_large_head_takes_the_place_of_layers():
     settings = Settings(pp_degree=2)
-    assert cut_layers(anatomy_of(num_hidden_layers=12, vocab_size=64), settings).bounds == (0, 6, 12)
-    assert cut_layers(anatomy_of(num_hidden_layers=12, vocab_size=2048), settings).bounds == (0, 8, 12)
+    assert partition_layers(structure_of(num_hidden_layers=12, vocab_size=64), settings).bounds == (0, 6, 12)
+    assert partition_layers(structure_of(num_hidden_layers=12, vocab_size=2048), settings).bounds == (0, 8, 12)
 
 
 def test_each_weight_lives_on_its_own_stage_and_a_tied_one_on_both_ends():
-    anatomy = anatomy_of(num_hidden_layers=6, tie_word_embeddings=True)
-    cut = cut_layers(anatomy, Settings(pp_degree=3, schedule="interleaved", pp_cuts=(1, 2, 3, 4, 5)))
-    ranks, model = holders(anatomy, cut), anatomy.root.model
-    assert [{ranks[id(p)] for p in layer.parameters()} for layer in model.layers] == [{(0,)}, {(1,)}, {(2,)}] * 2
-    assert ranks[id(model.embed_tokens.weight)] == (0, 2)
-    assert ranks[id(model.norm.weight)] == (2,)
+    structure = structure_of(num_hidden_layers=6, tie_word_embeddings=True)
+    cut = partition_layers(structure, Settings(pp_degree=3, schedule="interleaved", pp_cuts=(1, 2, 3, 4, 5)))
+    stages = assign_stages(structure, cut)
+    of_layers = [{stages[name] for name in stages if f".layers.{index}." in name} for index in range(6)]
+    assert of_layers == [{(0,)}, {(1,)}, {(2,)}] * 2
+    assert stages["model.embed_tokens.weight"] == (0, 2)
+    assert stages["model.norm.weight"] == (2,)
 
 
 @pytest.mark.parametrize(
@@ -63,5 +64,5 @@ def test_each_weight_lives_on_its_own_stage_and_a_tied_one_on_both_ends():
     ],
 )
 def test_what_cannot_be_cut_names_what_would_work(model, settings, phrase):
-    (problem,) = pipeline_problems(anatomy_of(**model), Settings(**settings))
+    (problem,) = pipeline_problems(structure_of(**model), Settings(**settings))
     assert phrase in problem

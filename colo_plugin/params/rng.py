@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 
-class Detour:
+class RngFork:
     """Swaps the default generators' state for a seeded one, and back."""
 
     def __init__(self, device: torch.device) -> None:

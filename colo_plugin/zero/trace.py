@@ -13,7 +13,7 @@ Size = tuple[int, ...]  # a batch's tokens, and its sequence length
 
 @dataclass(eq=False)
 class Unit:
-    """The chunks that are fetched together."""
+    """The chunks that are gathered together."""
 
     chunks: list[Chunk] = field(default_factory=list)
 
@@ -25,15 +25,20 @@ class Visit:
     unit: Unit
     reads: bool = False
     writes: bool = False
+    is_idle: bool = True  # so far, only its boundary was passed
 
     def tensors(self) -> list[StatefulTensor]:
-        chunks = self.unit.chunks
-        return [*(chunk.copy for chunk in chunks if self.reads), *(chunk.grad for chunk in chunks if self.writes)]
+        weights = [chunk.weights.gathered for chunk in self.unit.chunks if self.reads]
+        gradients = [chunk.gradient.working for chunk in self.unit.chunks if self.writes]
+        return [*weights, *gradients]
 
 
 @dataclass
-class Record:
-    """A cycle is a training step, or one forward pass of evaluation."""
+class AccessTrace:
+    """The visits of the last cycle, and how far this one has followed them.
+
+    A cycle is a training step, or one forward pass of evaluation.
+    """
 
     known: list[Visit] = field(default_factory=list)  # from the last cycle; empty during warm-up
     seen: list[Visit] = field(default_factory=list)
@@ -44,16 +49,22 @@ class Record:
     recorded: dict[Unit, Size] = field(default_factory=dict)
     met: dict[Unit, Size] = field(default_factory=dict)  # with this cycle's
 
+    def _batch_of(self, unit: Unit, is_backward: bool) -> Size:
+        """In a pipeline, a backward pass may belong to any batch that the unit has met."""
+        largest = self.met.get(unit, self.batch)
+        return largest if is_backward else tuple(map(max, largest, self.batch))
+
+    def note_use(self, unit: Unit, is_backward: bool) -> None:
+        self.met[unit] = self._batch_of(unit, is_backward)
+
     def growth(self, unit: Unit, is_backward: bool) -> float:
         """How many times more memory the unit may take than its record shows."""
-        if not is_backward or unit not in self.met:
-            self.met[unit] = tuple(map(max, self.met.get(unit, self.batch), self.batch))
         if not self.known:
             return 1.0
         if unit not in self.recorded:  # its first forecast is the worst of the others'
             self.recorded[unit] = tuple(map(min, self.batch, *self.recorded.values()))
         # Both factors count, since attention may grow with the square of the length.
-        sizes = zip(self.met[unit], self.recorded[unit], strict=True)
+        sizes = zip(self._batch_of(unit, is_backward), self.recorded[unit], strict=True)
         return math.prod(max(now / max(was, 1), 1) for now, was in sizes)
 
     def advance(self, unit: Unit) -> Visit:
@@ -71,9 +82,11 @@ class Record:
 
     def writes_now(self) -> list[Chunk]:
         visit = self.known[self.position]
-        return [chunk for chunk in visit.unit.chunks if visit.writes and chunk.is_trainable]
+        return [chunk for chunk in visit.unit.chunks if visit.writes and chunk.spec.common.is_trainable]
 
     def finish_cycle(self) -> None:
-        self.known, self.seen, self.position = self.seen or self.known, [], -1
+        self.known = self.seen or self.known
+        self.seen = []
+        self.position = -1
         self.uses = [visit.tensors() for visit in self.known]
         self.recorded = dict(self.met)

@@ -1,0 +1,110 @@
+"""Applies a plan to a model: every pass, in order."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from colo_plugin.config import refuse
+from colo_plugin.engine.engine import Engine
+from colo_plugin.engine.guards import guard
+from colo_plugin.engine.model import ShardedModel, move_buffers
+from colo_plugin.engine.replicas import make_replicas_equal
+from colo_plugin.ops.embedding import reader_of
+from colo_plugin.ops.tuning import tune_linears
+from colo_plugin.params.adoption import adopt, publish
+from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.patches import Patches
+from colo_plugin.params.prober import Prober
+from colo_plugin.params.structure import ModelStructure, count_elements
+from colo_plugin.pipeline.partition import pipeline_problems
+from colo_plugin.pipeline.probe import cut_problems, read_before_layers
+from colo_plugin.plan import Plan, build_plan
+from colo_plugin.tensor_parallel.probe import Verdict, choose_modes
+from colo_plugin.tensor_parallel.region import Region, split_layers
+from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel
+from colo_plugin.tensor_parallel.sequence_probe import find_runs
+from colo_plugin.zero.boundaries import mark_boundaries
+from colo_plugin.zero.trace import Unit
+
+
+def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
+    """Shard a model in place. Every rank calls it. `Slot` says how the passes' wrappers nest."""
+    mesh, context, patches = engine.mesh, engine.context, Patches()
+    prober = Prober(structure, context, mesh.world, engine.autocast_dtype)
+
+    refuse(pipeline_problems(structure, engine.settings))
+    make_replicas_equal(structure.root, mesh.world)
+    move_buffers(structure.root, context.device)
+    plan = _make_plan(engine, prober)
+    _open_groups(plan, engine, count_elements(structure.root))
+
+    params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
+    linears = tune_linears(structure, patches)
+    units = _store_weights(plan, params, engine)
+    regions = split_layers(plan.tensor_parallel, linears, context, patches)
+    if units or mesh.batch.size > 1:
+        mark_boundaries(structure, engine.store, units, linears, patches)
+    if engine.pipeline:
+        engine.pipeline.stages.add(structure, plan.partition, patches)
+    guard(structure, params, engine, patches)
+
+    # Probes change nothing. What they find is applied here.
+    if engine.pipeline:
+        refuse(cut_problems(prober))
+    verdict = _probe_regions(plan, regions, engine, prober)
+    verdict.apply(patches)
+    if engine.settings.sequence_parallel and mesh.tp.size > 1:
+        runs = _probe_sequences(plan, regions, engine, prober)
+        SequenceParallel(regions, context).install(runs, patches)
+    return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), patches)
+
+
+def _make_plan(engine: Engine, prober: Prober) -> Plan:
+    build = partial(build_plan, prober.structure, engine.settings, engine.mesh.dims)
+    plan = build()
+    return build(read_before_layers(plan.specs, prober), plan.tensor_parallel) if engine.pipeline else plan
+
+
+def _open_groups(plan: Plan, engine: Engine, num_elements: int) -> None:
+    """All that any stage needs, in one order, since making a group takes every rank."""
+    mesh, specs = engine.mesh, plan.specs.values()
+    for axes in sorted({axes for spec in specs for axes in (spec.shard_axes, spec.replicate_axes)}):
+        mesh.group(*axes)
+    mesh.widen_windows(num_elements)
+    for pp_stages in sorted({spec.pp_stages for spec in specs if len(spec.pp_stages) > 1}):
+        mesh.across_stages(pp_stages)
+
+
+def _store_weights(plan: Plan, params: list[ManagedParam], engine: Engine) -> dict[str, Unit]:
+    mesh = engine.mesh
+    engine.gradients.add(params)
+    for param in params:
+        if param.storage is None:
+            publish(param, mesh)
+    with mesh.world.failing_together("loading its weights"), torch.no_grad():
+        return engine.store.add(plan.chunks[mesh.pp.index], params, partial(publish, mesh=mesh))
+
+
+def _own_layers(plan: Plan, structure: ModelStructure, pp_stage: int) -> Runs:
+    partition = plan.partition
+    return [[structure.layers[i] for i in partition.layers_of(v)] for v in partition.virtual_stages_of(pp_stage)]
+
+
+def _probe_regions(plan: Plan, regions: list[Region], engine: Engine, prober: Prober) -> Verdict:
+    structure = prober.structure
+    if engine.mesh.tp.size == 1 or structure.sample is None:
+        return Verdict({}, frozenset())
+    stacks = _own_layers(plan, structure, engine.mesh.pp.index) if engine.pipeline else structure.stacks.values()
+    return choose_modes(regions, [layer for stack in stacks for layer in stack], prober)
+
+
+def _probe_sequences(plan: Plan, regions: list[Region], engine: Engine, prober: Prober) -> Runs:
+    if prober.structure.sample is None:
+        refuse(["sequence_parallel needs a transformers model that reads tokens. Remove the setting."])
+    runs = find_runs(_own_layers(plan, prober.structure, engine.mesh.pp.index), regions, prober)
+    if isinstance(runs, str):
+        refuse([f"sequence_parallel does not fit this model. {runs} Remove the setting."])
+    assert not isinstance(runs, str)
+    return runs

@@ -1,0 +1,89 @@
+"""Memory and speed in the Trainer's logs, and the report at the end."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback
+
+from colo_plugin.checkpoint.files import write_json
+from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
+from colo_plugin.hf.session import Session
+from colo_plugin.memory.device import Kind, Place
+
+
+class MemoryCallback(TrainerCallback):
+    """Counts tokens between logs, and reads the engine's statistics."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.num_tokens = 0
+        self.since = time.perf_counter()
+        self.flops_a_token: int | None = None
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.num_tokens = 0
+        self.since = time.perf_counter()
+        self.flops_a_token = None
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.session.ensure_engine().statistics.start_step()
+
+    def count_tokens(self, model: nn.Module, inputs: dict[str, Any]) -> int:
+        """Count a microbatch's tokens, and return the operations that the whole model spends on them."""
+        if self.flops_a_token is None:
+            params = self.session.models[model].params
+            multiplied = [param for param in params if not isinstance(param.owners[0][0], nn.Embedding)]
+            self.flops_a_token = 6 * sum(param.spec.shape.numel() for param in multiplied)
+        tokens = inputs.get(getattr(model, "main_input_name", "input_ids"))
+        count = tokens.numel() if hasattr(tokens, "numel") else 0  # type: ignore[union-attr]
+        self.num_tokens += count
+        return count * self.flops_a_token
+
+    def headline(self) -> dict[str, float]:
+        """The largest rank's memory, and the tokens a second of all replicas since the last log. Collective."""
+        statistics, mesh = self.session.ensure_engine().statistics, self.session.ensure_mesh()
+        sizes = {
+            "peak_device_gib": statistics.peak_device_bytes(),
+            "peak_host_gib": statistics.peak_host_bytes,
+            **{f"device_{key}_gib": statistics.peaks[Place.DEVICE][key] for key in (*Kind, "other")},
+        }
+        tokens = [self.num_tokens * (index == mesh.batch.index) for index in range(mesh.batch.size)]
+        largest = mesh.world.all_reduce_max([*sizes.values(), *tokens], "the memory statistics")
+        seconds, self.num_tokens, self.since = time.perf_counter() - self.since, 0, time.perf_counter()
+        memory = {key: round(size / 2**30, 4) for key, size in zip(sizes, largest, strict=False)}
+        return {"tokens_per_second": round(sum(largest[len(sizes) :]) / seconds, 1), **memory}
+
+    def on_train_end(self, args: Any, *_: Any, model: Any = None, **__: Any) -> None:
+        session = self.session
+        ranks = session.ensure_mesh().world.all_gather_object(
+            session.ensure_engine().statistics.of_this_rank(), "the memory report"
+        )
+        if session.ensure_mesh().world.index == 0:
+            report = {
+                "version": REPORT_VERSION,
+                "model": getattr(model, "name_or_path", "") or type(model).__name__,
+                "layout": layout_of(session),
+                "predicted": session.estimate and session.estimate.as_report(),
+                "ranks": ranks,
+            }
+            Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+            write_json(Path(args.output_dir) / REPORT_NAME, report)
+
+
+def layout_of(session: Session) -> dict[str, Any]:
+    settings, pipeline = session.settings, session.ensure_engine().pipeline
+    dims = session.ensure_mesh().dims
+    return {
+        "tp_degree": settings.tp,
+        "pp_degree": settings.pp,
+        "dp_degree": dims.dp,
+        "zero_stage": settings.zero,
+        "zero_shard_degree": dims.dp_shard if dims.dp_shard > 1 and dims.dp_replicate > 1 else None,
+        "placement": settings.placement,
+        "schedule": pipeline.schedule if pipeline else None,
+        "sequence_parallel": bool(settings.sequence_parallel),
+    }

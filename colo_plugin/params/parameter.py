@@ -1,0 +1,201 @@
+"""One parameter at run time: what the model's code reads for it, and where its gradient goes.
+
+The same weight appears as up to five tensors:
+
+    original   the script's own `Parameter`, which an optimizer may refer to
+    public     what `model.parameters()` gives once sharded: a `ColoTensor` if it is split or offloaded
+    stored     this rank's share, in a flat chunk on the device or the host
+    local      this tp rank's block, whole over dp and on the device; if paged, only while its unit runs
+    read       what `module.weight` gives while the model runs: `local`, or a `Deferred` for what is not here
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.spec import ParamSpec
+from colo_plugin.tensor.deferred import Deferred, refuse_edit
+from colo_plugin.tensor.layout import ProcessMesh, Replicate, TensorLayout
+from colo_plugin.tensor.transfer import drop_borrowed, take
+
+Owner = tuple[nn.Module, str]  # a module and an attribute
+
+
+class Storage(Protocol):
+    """What holds this rank's weights and gradients."""
+
+    offloads: bool
+
+    def read(self, param: ManagedParam) -> torch.Tensor:
+        """The local values, on the device. They are gathered if need be."""
+
+    def lend(self, param: ManagedParam) -> torch.Tensor | None:
+        """The same for the model's own code, if the parameter's unit is running."""
+
+    def stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
+        """Which elements of the flattened local block this rank stores, and their values."""
+
+    def gradient(self, param: ManagedParam) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
+        """The buffer to add to, and whether it still holds garbage and must be overwritten."""
+
+    def reserve(self, nbytes: int) -> None:
+        """The running layer is about to take this much, which its batch's shape does not tell."""
+
+
+@dataclass(frozen=True)
+class LocalView:
+    """How a block that runs on this rank's heads or features sees a parameter."""
+
+    rows: slice | None = None
+    is_zeroed: bool = False  # a bias that another rank adds to the sum
+
+
+class ManagedParam:
+    """Binds a `ParamSpec` to this rank. `storage` is `None` on a pipeline stage that does not hold the parameter."""
+
+    def __init__(
+        self,
+        spec: ParamSpec,
+        original: nn.Parameter,
+        owners: list[Owner],
+        context: PassContext,
+        storage: Storage | None,
+    ) -> None:
+        self.spec = spec
+        self.original = original
+        self.public: torch.Tensor = original
+        self.owners = owners  # more than one when tied
+        self.context = context
+        self.storage = storage
+        tp_mesh = ProcessMesh(context.tp.ranks, ["tp"])
+        self.layout = TensorLayout(tuple(spec.shape), tp_mesh, (spec.split or Replicate(),))
+        self.local_shape = spec.local_shape(context.tp.index)
+        # These two follow from how the block around it runs, which only a probe can tell.
+        self.is_partial = False  # replicated, but each tp rank sees only a part of its gradient
+        self.view: LocalView | None = None
+        self.num_whole_reads = 0
+
+    @property
+    def anchor(self) -> torch.Tensor | None:
+        """The graph input that makes autograd call back for this parameter's gradient."""
+        is_learning = self.spec.is_trainable and self.storage is not None and self.public.requires_grad
+        return self.context.anchor if is_learning or self.context.state.is_probing else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """As the running pass reads it."""
+        dtypes = self.spec.dtypes
+        return dtypes.reduced if self.context.state.upcasts and dtypes.stored.is_floating_point else dtypes.gathered
+
+    def local(self) -> torch.Tensor:
+        if self.storage is not None:
+            return self.storage.read(self).to(self.dtype)
+        filler = self.context.note_absent(self.spec.name)
+        value = filler if self.dtype.is_floating_point else 0
+        return torch.full((), value, dtype=self.dtype, device=self.context.device).expand(self.spec.shape)
+
+    def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
+        assert self.storage is not None
+        return self.storage.gradient(self)
+
+    def add_gradient(self, grad: torch.Tensor, scale: float = 1.0) -> None:
+        with self.gradient() as (buffer, is_garbage):
+            (buffer.zero_() if is_garbage else buffer).add_(grad, alpha=scale)
+
+    def read(self) -> torch.Tensor:
+        """What the model's own code gets: the whole value, unless its block runs locally."""
+        if self.view is not None:
+            values = self.read_local()
+            values = values if self.view.rows is None else values[self.view.rows]
+            return values * 0 if self.view.is_zeroed else values
+        if self.storage is None or self.spec.split:
+            return self.read_deferred()
+        if self.spec.is_paged or self.is_partial or self.context.state.is_probing:
+            return self.read_local()
+        return self.public
+
+    def read_deferred(self, kind: type[Deferred] = Deferred) -> torch.Tensor:
+        """The whole value, fetched only if an operation needs it. Much code asks for the dtype or shape alone."""
+        produce = cache(self._gather_over_tp) if self.spec.split and self.storage is not None else self.local
+        values = kind(self.spec.shape, self.dtype, self.context.device, produce)
+        return ReadParam.apply(self.anchor, self, values, bool(self.spec.split)) if self.storage else values
+
+    def _gather_over_tp(self) -> torch.Tensor:
+        self.num_whole_reads += 1
+        return self.context.redistribute(self.local(), self.layout, self.layout.replicated())
+
+    def read_local(self) -> torch.Tensor:
+        assert self.storage is not None
+        values = self.storage.lend(self) if self.spec.is_paged else self.storage.read(self)
+        if values is None:
+            values = Deferred(self.local_shape, self.dtype, self.context.device, self.local)
+        elif self.context.state.is_probing:  # a model that edits its weights must not do so in a probe
+            values = values.to(self.dtype, copy=not self.spec.is_paged)
+        return ReadParam.apply(self.anchor, self, values, False)
+
+
+class Unsharded(torch.Tensor):
+    """A paged weight inside its layer: real storage and no dispatch, as for any tensor.
+
+    It is a temporary copy, so an edit has to be noticed, and one through torch's own `.data` could not be.
+    """
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        refuse_edit("Assigning .data")
+
+
+class ReadParam(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Any, param: ManagedParam, values: torch.Tensor, is_gathered: bool) -> torch.Tensor:
+        ctx.params = [param]
+        ctx.is_gathered = is_gathered
+        if isinstance(values, Deferred):
+            return type(values)(values.shape, values.dtype, values.device, values.source)
+        return torch.Tensor._make_subclass(Unsharded, values) if param.spec.is_paged else values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
+        (param,) = ctx.params
+        if param.context.wants_weight_gradients():
+            param.add_gradient(drop_borrowed(take(grad, param.layout), param.layout) if ctx.is_gathered else grad)
+        return None, None, None, None
+
+
+Reader = Callable[[ManagedParam], torch.Tensor]
+
+
+class ParameterView(dict[str, Any]):
+    """A module's `_parameters`. While the model runs, `module.weight` gives what `reader` makes of it."""
+
+    def __init__(self, parameters: Mapping[str, Any], params: Mapping[str, ManagedParam], reader: Reader) -> None:
+        super().__init__(parameters)
+        self.params = params
+        self.reader = reader
+
+    def __getitem__(self, name: str) -> Any:
+        param = self.params.get(name)
+        return self.reader(param) if param and param.context.is_running else super().__getitem__(name)
+
+
+def params_of(module: nn.Module) -> Mapping[str, ManagedParam]:
+    """A module's own managed parameters, by attribute."""
+    return getattr(module._parameters, "params", {})
+
+
+def params_within(module: nn.Module) -> list[ManagedParam]:
+    return [param for member in module.modules() for param in params_of(member).values()]

@@ -1,0 +1,97 @@
+"""Wrappers around a module's forward, in a stated order, which outlive a change of that forward.
+
+transformers sets `forward` anew in `model.train()` to swap kernels, and scripts wrap it. Either ends up innermost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import IntEnum, auto
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import nn
+
+from colo_plugin.params.patches import Patches
+
+Forward = Callable[..., Any]
+Wrapper = Callable[..., Any]  # called with the next forward inwards, and then the arguments
+_ATTRIBUTE = "_colo_slots"
+
+
+class Slot(IntEnum):
+    """Outermost first. Within a slot, the wrapper that came last is outermost."""
+
+    PIPELINE_STAGE = auto()
+    ZERO_UNIT = auto()
+    PROBE = auto()
+    SEQUENCE_PARALLEL = auto()
+    TENSOR_PARALLEL = auto()
+
+
+class _Entry:
+    """What stands in the module's `forward`. Once something has replaced it, it only passes calls on."""
+
+    def __init__(self, slots: _Slots, inner: Forward | None) -> None:
+        self.slots = slots
+        self.inner = inner  # `None` is the module's own
+        update_wrapper(self, inner or slots.class_forward, updated=())  # Trainer reads the signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self is self.slots.entry:
+            return self.slots.chain(*args, **kwargs)
+        return (self.inner or self.slots.kernel or self.slots.class_forward)(*args, **kwargs)
+
+
+class _Slots:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.class_forward: Forward = type(module).forward.__get__(module)
+        self.wrappers: list[tuple[Slot, Wrapper]] = []
+        self.kernel: Forward | None = None
+        self.entry: _Entry | None = None
+        self.chain = self.class_forward
+
+    def update(self) -> None:
+        attributes = vars(self.module)
+        found = attributes.get("forward")
+        if not (isinstance(found, _Entry) and found.slots is self):
+            found = _Entry(self, None if found == self.class_forward else found)
+        self.entry = attributes["forward"] = found
+        self.chain = found.inner or self.kernel or self.class_forward
+        for _, wrapper in sorted(self.wrappers, key=lambda pair: -pair[0]):
+            self.chain = partial(wrapper, self.chain)
+        if not self.wrappers and not self.kernel:
+            self.entry = None
+            del attributes[_ATTRIBUTE], attributes["forward"]
+            if found.inner:
+                attributes["forward"] = found.inner
+
+
+def _slots_of(module: nn.Module) -> _Slots:
+    if _ATTRIBUTE not in vars(module):
+        vars(module)[_ATTRIBUTE] = _Slots(module)
+    return vars(module)[_ATTRIBUTE]
+
+
+def wrap_forward(module: nn.Module, slot: Slot, wrapper: Wrapper, patches: Patches) -> None:
+    slots = _slots_of(module)
+    patches.on_undo(slots.update)
+    patches.set(slots, "wrappers", [*slots.wrappers, (slot, wrapper)])
+    slots.update()
+
+
+def replace_forward(module: nn.Module, kernel: Forward, patches: Patches) -> None:
+    """Run `kernel` in place of the module's own forward."""
+    slots = _slots_of(module)
+    patches.on_undo(slots.update)
+    patches.set(slots, "kernel", kernel)
+    slots.update()
+
+
+def restore_wrappers(modules: Iterable[nn.Module]) -> None:
+    """Call it before each pass."""
+    for module in modules:
+        attributes = vars(module)
+        if (slots := attributes.get(_ATTRIBUTE)) and attributes.get("forward") is not slots.entry:
+            slots.update()

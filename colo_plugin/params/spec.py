@@ -1,0 +1,57 @@
+"""What the plan decides about one parameter. It is the same on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from colo_plugin.comm.dims import Axes
+from colo_plugin.tensor.layout import Shard, span_length
+
+
+@dataclass(frozen=True)
+class DTypes:
+    stored: torch.dtype
+    gathered: torch.dtype
+    reduced: torch.dtype  # of the gradient, and of what the optimizer steps
+    master: torch.dtype | None  # `None` where the optimizer steps the stored weights themselves
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> DTypes:
+        wide = torch.promote_types(dtype, torch.float32)
+        return cls(stored=dtype, gathered=dtype, reduced=wide, master=None if wide == dtype else wide)
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    name: str
+    shape: torch.Size  # of the whole
+    dtypes: DTypes
+    is_trainable: bool
+    split: Shard | None  # over tp, with each rank's spans spelled out
+    pp_stages: tuple[int, ...]  # more than one when tied across stages
+    unit: str | None  # the layer or module that it is gathered with; `None` for a small one, which stays whole
+    zero_stage: int
+    is_paged: bool  # whole on the device only while its unit runs
+    shard_axes: Axes  # its gradient is reduce-scattered over these, and its optimizer state sharded
+    replicate_axes: Axes  # and then all-reduced over these
+
+    @property
+    def storage_axes(self) -> Axes:
+        """Over these, the weights themselves are sharded."""
+        return self.shard_axes if self.zero_stage == 3 else ()
+
+    def local_shape(self, tp_index: int) -> torch.Size:
+        if self.split is None or self.split.spans is None:
+            return self.shape
+        shape = list(self.shape)
+        shape[self.split.dim] = span_length(self.split.spans[tp_index])
+        return torch.Size(shape)
+
+    def is_owner(self, coordinates: Mapping[str, int], sharded_over: Axes) -> bool:
+        """Of the ranks that hold the same elements, the first counts them in a norm and writes them to a file."""
+        distinct = {"pp", *sharded_over, *(["tp"] if self.split else [])}
+        is_first_copy = not any(index for axis, index in coordinates.items() if axis not in distinct)
+        return is_first_copy and coordinates["pp"] == self.pp_stages[0]

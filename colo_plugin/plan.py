@@ -1,0 +1,74 @@
+"""Every decision about a model's parameters, made from shapes alone. The engine and the planner both read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import nn
+
+from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
+from colo_plugin.config import Settings
+from colo_plugin.params.spec import DTypes, ParamSpec
+from colo_plugin.params.structure import ModelStructure
+from colo_plugin.pipeline.partition import Partition, assign_stages, partition_layers
+from colo_plugin.tensor_parallel.plan import TensorPlan, plan_tensor_parallel
+from colo_plugin.zero.chunking import ChunkSpec, group_into_chunks
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same on every rank. It names modules and parameters, and holds no values."""
+
+    dims: ParallelDims
+    specs: Mapping[str, ParamSpec]
+    tensor_parallel: TensorPlan
+    partition: Partition
+
+    @cached_property
+    def chunks(self) -> list[list[ChunkSpec]]:
+        """Each pipeline stage's."""
+        return [
+            group_into_chunks([spec for spec in self.specs.values() if pp_stage in spec.pp_stages], self.dims)
+            for pp_stage in range(self.dims.pp)
+        ]
+
+
+def build_plan(
+    structure: ModelStructure,
+    settings: Settings,
+    dims: ParallelDims,
+    read_early: frozenset[str] = frozenset(),
+    tensor_parallel: TensorPlan | None = None,
+) -> Plan:
+    """`read_early` names parameters that were seen in use before the first layer, which the first stage then holds.
+
+    `tensor_parallel` is slow to find, so that of an earlier plan with the same tp degree may be passed in.
+    """
+    tensor_parallel = tensor_parallel or plan_tensor_parallel(structure, dims.tp)
+    partition = partition_layers(structure, settings)
+    pp_stages = assign_stages(structure, partition, read_early)
+    job_zero_stage = settings.zero if dims.size(*ZERO) > 1 else 0
+
+    def specify(name: str, parameter: nn.Parameter) -> ParamSpec:
+        # Norms and biases are too small to be worth moving, so they stay whole and on the device.
+        is_small = parameter.dim() < 2
+        zero_stage = min(job_zero_stage, 1) if is_small else job_zero_stage
+        shard_axes = ZERO if zero_stage else ()
+        return ParamSpec(
+            name=name,
+            shape=parameter.shape,
+            dtypes=DTypes.of(parameter.dtype),
+            is_trainable=parameter.requires_grad,
+            split=tensor_parallel.splits.get(parameter),
+            pp_stages=pp_stages[name],
+            unit=None if is_small else structure.unit_of(name),
+            zero_stage=zero_stage,
+            is_paged=not is_small and (zero_stage == 3 or settings.offloads),
+            shard_axes=shard_axes,
+            replicate_axes=tuple(axis for axis in GRADIENT if axis not in shard_axes),
+        )
+
+    specs = {name: specify(name, parameter) for name, parameter in structure.parameters.items()}
+    return Plan(dims, specs, tensor_parallel, partition)

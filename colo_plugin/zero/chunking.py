@@ -1,0 +1,103 @@
+"""Which parameters share a flat buffer, and where each lies in it. Pure arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from colo_plugin.comm.dims import ParallelDims
+from colo_plugin.params.spec import ParamSpec
+from colo_plugin.zero.footprint import Footprint, working_bytes
+
+ALIGNMENT = 16  # elements; matmul kernels want aligned rows
+
+
+def _aligned(numel: int, multiple: int = ALIGNMENT) -> int:
+    return -(-numel // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class ChunkSpec:
+    """The parameters of one unit that agree in everything but name, shape and tp split."""
+
+    members: tuple[ParamSpec, ...]
+    num_shards: int
+
+    @property
+    def common(self) -> ParamSpec:
+        """Read only what the members agree in."""
+        return self.members[0]
+
+    def length(self, tp_indices: Iterable[int]) -> int:
+        """In elements, with padding: long enough for any of these tp ranks."""
+        longest = max(sum(_aligned(spec.local_shape(index).numel()) for spec in self.members) for index in tp_indices)
+        return _aligned(max(longest, 1), ALIGNMENT * self.num_shards)
+
+    def footprint(self, length: int) -> Footprint:
+        return Footprint.of(length, self.common.dtypes.stored.itemsize, self.common.is_trainable)
+
+    def at_rest(self, length: int) -> Footprint:
+        return self.footprint(length).at_rest(self.common.zero_stage, self.num_shards)
+
+
+def group_into_chunks(specs: Iterable[ParamSpec], dims: ParallelDims) -> list[ChunkSpec]:
+    groups: defaultdict[Hashable, list[ParamSpec]] = defaultdict(list)
+    for spec in specs:
+        reduction = (spec.zero_stage, spec.shard_axes, spec.replicate_axes, spec.pp_stages)
+        groups[spec.unit, spec.dtypes, spec.is_trainable, spec.is_paged, reduction].append(spec)
+    return [ChunkSpec(tuple(members), dims.size(*members[0].shard_axes)) for members in groups.values()]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Elements `start` to `stop` of a flattened parameter, which lie at `within` in a stretch of its chunk."""
+
+    start: int
+    stop: int
+    within: slice
+
+
+class FlatLayout:
+    """One rank's map of a chunk. Its weights, gradient and optimizer state all follow it."""
+
+    def __init__(self, spec: ChunkSpec, length: int, tp_index: int, shard_index: int) -> None:
+        self.length = length
+        self.shapes = {member.name: member.local_shape(tp_index) for member in spec.members}
+        sizes = (_aligned(shape.numel()) for shape in self.shapes.values())
+        self.offsets = dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
+        self.shard_length = length // spec.num_shards
+        self.shard_start = self.shard_length * shard_index
+
+    def view(self, flat: torch.Tensor, name: str) -> torch.Tensor:
+        shape = self.shapes[name]
+        return flat.narrow(0, self.offsets[name], shape.numel()).view(shape)
+
+    def local_shard(self, flat: torch.Tensor) -> torch.Tensor:
+        """Of a whole chunk, or of the shard itself."""
+        return flat if len(flat) == self.shard_length else flat.narrow(0, self.shard_start, self.shard_length)
+
+    def overlap(self, name: str, with_shard: bool) -> Overlap:
+        """With this rank's shard, or else with the whole chunk."""
+        offset = self.offsets[name] - (self.shard_start if with_shard else 0)
+        start = max(-offset, 0)
+        stop = min((self.shard_length if with_shard else self.length) - offset, self.shapes[name].numel())
+        if start >= stop:
+            return Overlap(0, 0, slice(0, 0))
+        return Overlap(start, stop, slice(offset + start, offset + stop))
+
+
+def fit_on_device(chunks: Sequence[tuple[ChunkSpec, int]], room: int) -> list[bool]:
+    """Which paged chunks, of these lengths, are stored on the device. Room to compute in comes first."""
+    zero_stage = max((spec.common.zero_stage for spec, _ in chunks), default=0)
+    room -= working_bytes([spec.footprint(length) for spec, length in chunks], zero_stage)
+    fits = []
+    for spec, length in chunks:
+        held = spec.at_rest(length)
+        extra = held.optimizer + held.gradient * (zero_stage >= 2) + held.weights * (zero_stage == 3)
+        fits.append(extra <= room)
+        room -= extra * fits[-1]
+    return fits

@@ -1,0 +1,155 @@
+"""A chunk's gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from colo_plugin.comm.mesh import ParallelMesh
+from colo_plugin.memory.device import Device, Kind, Place
+from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.zero.chunking import FlatLayout
+from colo_plugin.zero.tp_gradients import sum_over_tp
+from colo_plugin.zero.working_copy import WorkingCopy
+
+
+class GradBucket:
+    """Backward writes into `working`, which is whole and on the device. `reduce` averages that into `shard`.
+
+    Reductions add up, so one that comes too early, or that another rank asked for, costs only time.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[ManagedParam],
+        layout: FlatLayout,
+        mesh: ParallelMesh,
+        device: Device,
+        place: Place,
+        offloads: bool,
+        on_evict: Callable[[], None],
+    ) -> None:
+        self.params = params
+        self.spec = params[0].spec
+        self.layout = layout
+        self.shard_group = mesh.group(*self.spec.shard_axes)
+        self.replicate_group = mesh.group(*self.spec.replicate_axes)
+        self.device = device
+        self.place = place
+        # Under hybrid sharding the replicas are on other machines, so they meet once a step and not once a microbatch.
+        self.defers_replicas = self.shard_group.size > 1 and self.replicate_group.size > 1 and not offloads
+        self.working = WorkingCopy(device, Kind.GRADIENTS, on_evict)
+        self.written: set[ManagedParam] = set()  # the rest of `working` is garbage
+        self.shard: torch.Tensor | None = None
+        self.has_shard = False  # between steps, `shard` is kept and holds garbage
+        self.owes_replicas = False  # `shard` is an average over the shard group only
+        self._kept_buffer: torch.Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of the whole."""
+        return self.layout.length * self.spec.dtypes.reduced.itemsize * self.spec.is_trainable
+
+    @property
+    def shard_nbytes(self) -> int:
+        return self.nbytes // self.shard_group.size
+
+    @property
+    def keeps_buffer(self) -> bool:
+        """Whether the whole buffer stays on the device for good. `shard` is then a view of it."""
+        return self.spec.zero_stage <= 1 and self.place == Place.DEVICE
+
+    @property
+    def bytes_to_reduce(self) -> int:
+        """What opening and reducing would newly take on the device."""
+        has_buffer = self.working.payload is not None or (self._kept_buffer is not None and not self.has_shard)
+        needs_shard = self.shard is None and self.place == Place.DEVICE and not self.keeps_buffer
+        return self.nbytes * (not has_buffer) + self.shard_nbytes * needs_shard
+
+    def open(self) -> torch.Tensor:
+        if self.working.payload is None:
+            if self._kept_buffer is None and self.keeps_buffer and not self.has_shard:
+                self._kept_buffer = self._new_buffer()
+            self.working.hold(self._new_buffer() if self._kept_buffer is None or self.has_shard else self._kept_buffer)
+        assert self.working.payload is not None
+        return self.working.payload
+
+    def _new_buffer(self) -> torch.Tensor:
+        allocate = self.device.empty if self.keeps_buffer else self.device.borrow
+        return allocate(self.layout.length, self.spec.dtypes.reduced, Place.DEVICE, Kind.GRADIENTS)
+
+    def reduce(self, is_last: bool) -> Iterator[None]:
+        """Every rank that shares this gradient calls it. It yields while bytes are in flight."""
+        flat = self._close()
+        is_first = not self.has_shard
+        self.has_shard = True
+        self.owes_replicas = self.defers_replicas
+        part = self.layout.local_shard(flat)
+        pending = self.shard_group.reduce_scatter(flat)
+        num_terms = self.shard_group.size
+        if self.replicate_group.size > 1 and not self.defers_replicas:
+            # With no yield in between: under offloading, each rank resumes this at a moment of its own.
+            pending.wait()
+            pending = self.replicate_group.all_reduce(part)
+            num_terms *= self.replicate_group.size
+        yield
+        pending.wait()
+        if flat is self._kept_buffer:
+            self.shard = part.div_(num_terms) if num_terms > 1 else part
+        else:
+            yield from self._accumulate(part, 1 / num_terms, is_first)
+        del flat, part
+        if is_last:
+            yield from self.average_over_replicas()
+
+    def _close(self) -> torch.Tensor:
+        flat = self.open()
+        grads = {param: self.layout.view(flat, param.spec.name) for param in self.params}
+        for param, grad in grads.items():
+            if param not in self.written:
+                grad.zero_()
+        self.working.free()
+        self.written = set()
+        sum_over_tp(grads)
+        return flat
+
+    def _accumulate(self, part: torch.Tensor, scale: float, is_first: bool) -> Iterator[None]:
+        device = self.device
+        if self.shard is None:
+            self.shard = device.empty(len(part), part.dtype, self.place, Kind.GRADIENTS)
+        if self.place == Place.HOST:
+            staged = self.shard if is_first else device.borrow(len(part), part.dtype, Place.HOST, Kind.GRADIENTS)
+            wait = device.copy(staged, part, Place.HOST)
+            yield
+            wait()
+            part = staged
+        with device.on_host():
+            if not is_first:
+                self.shard.add_(part, alpha=scale)
+            elif part is not self.shard or scale != 1:
+                torch.mul(part, scale, out=self.shard)
+
+    def average_over_replicas(self) -> Iterator[None]:
+        """An average and not a sum, so what was already averaged stays as it is."""
+        if self.owes_replicas:
+            assert self.shard is not None
+            self.owes_replicas = False
+            pending = self.replicate_group.all_reduce(self.shard)
+            yield
+            pending.wait()
+            self.shard.div_(self.replicate_group.size)
+
+    def clear(self) -> None:
+        self.working.free()
+        self.written = set()
+        self.has_shard = False
+        self.owes_replicas = False
+
+    def move_to(self, place: Place) -> None:
+        self.place = place
+        self._kept_buffer = None
+        shard = self.shard if self.has_shard else None
+        self.shard = None
+        if shard is not None:
+            self.shard = self.device.moved_to(shard, place, Kind.GRADIENTS)

@@ -1,0 +1,25 @@
+"""What the optimizer is given in a parameter's place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from colo_plugin.params.parameter import ManagedParam
+
+
+@dataclass(frozen=True, eq=False)
+class ParamSlice:
+    """Elements `start` to `stop` of a parameter's flattened local block, which this rank updates."""
+
+    param: ManagedParam
+    start: int
+    stop: int
+    within: slice  # of this rank's shard of the chunk
+    stepped: torch.Tensor = field(default_factory=lambda: torch.empty(0))  # a view of the weights, or of their master
+
+    def view(self, shard: torch.Tensor) -> torch.Tensor:
+        """A whole block keeps its shape, for optimizers that need matrices."""
+        flat = shard[self.within]
+        return flat.view(self.param.local_shape) if len(flat) == self.param.local_shape.numel() else flat
