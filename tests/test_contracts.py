@@ -8,7 +8,15 @@ import torch
 from accelerate import Accelerator
 from accelerate.commands import launch
 from accelerate.state import AcceleratorState, GradientState
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, core_model_loading, modeling_utils
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import (
+    AutoModelForCausalLM,
+    MixtralConfig,
+    Trainer,
+    TrainingArguments,
+    core_model_loading,
+    modeling_utils,
+)
 from transformers.integrations import PeftAdapterMixin
 from transformers.utils import output_capturing
 from trl import DPOTrainer
@@ -54,6 +62,9 @@ def test_trainer_still_has_and_calls_each_method_that_the_plugin_extends(name):
         (torch, "_foreach_mul_"),
         (torch, "_amp_foreach_non_finite_check_and_unscale_"),
         (torch.Tensor, "_base"),
+        (torch.Tensor, "_version"),
+        (torch.backends.mkldnn.matmul, "fp32_precision"),
+        (torch.distributed.distributed_c10d, "_get_default_store"),
         (torch.Tensor, "_make_subclass"),
         (torch._C, "_disabled_torch_function_impl"),
         (torch.ops.aten, "_to_copy"),
@@ -140,3 +151,28 @@ def test_autograd_tells_whether_it_is_running_and_which_nodes_it_will_run():
 
 def test_the_loss_scalers_state_has_its_counter():
     assert "_growth_tracker" in torch.amp.GradScaler("cpu").state_dict()
+
+
+def test_a_tensor_with_no_storage_can_refuse_its_address():
+    tensor = torch.zeros(1)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        tensor.data_ptr()
+
+
+def test_autograd_tells_whether_saved_tensor_hooks_are_set():
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    with torch.autograd.graph.save_on_cpu():
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def test_a_device_mesh_can_be_made_with_no_process_group():
+    mesh = DeviceMesh("cpu", torch.arange(6).view(2, 3), mesh_dim_names=("a", "b"), _init_backend=False, _rank=5)
+    assert tuple(mesh.get_coordinate()) == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["_attn_implementation", "_experts_implementation"])
+def test_a_configs_kernels_can_be_swapped_on_it_alone(name):
+    config = MixtralConfig()
+    vars(config)[f"{name}_internal"] = "ours"
+    assert getattr(config, name) == "ours"

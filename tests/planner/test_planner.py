@@ -3,11 +3,14 @@ import json
 import pytest
 import torch
 import yaml
-from transformers import LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from colo_plugin.cli.main import main
 from colo_plugin.comm.dims import layout_problems
-from colo_plugin.config import read_settings
+from colo_plugin.config import Settings, read_settings
+from colo_plugin.hf.models.structure import describe
+from colo_plugin.planner.inputs import NVLINK_RATES, Hardware, Workload
+from colo_plugin.planner.search import estimate_layouts
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
 
@@ -65,3 +68,19 @@ def test_with_no_layout_given_the_job_fits_keeps_the_stock_global_batch_and_matc
     measured = max(rank["peak_device_bytes"] for rank in report["ranks"])
     assert measured <= capacity
     torch.testing.assert_close(float(report["predicted"]["peak_device_bytes"]), float(measured), rtol=0.1, atol=0)
+
+
+def test_on_several_machines_zero_3_is_fastest_inside_each():
+    settings = Settings()
+    with torch.device("meta"):
+        structure = describe(LlamaForCausalLM(LlamaConfig(**EIGHT_BILLION)).bfloat16(), settings)
+
+    def zero_3(num_devices):
+        hardware = Hardware(num_devices, 8, 72 * 2**30, None, NVLINK_RATES, can_offload=False)
+        estimates = estimate_layouts(structure, settings, Workload(1, 2048, 8 * num_devices), hardware)
+        return [each for each in estimates if each.settings.zero == 3 and not each.settings.splits_model]
+
+    assert [each.settings.zero_shard_degree for each in zero_3(8)] == [None]
+    hybrid, full = zero_3(32)
+    assert (hybrid.settings.zero_shard_degree, full.settings.zero_shard_degree) == (8, None)
+    assert hybrid.device["optimizer"] == pytest.approx(4 * full.device["optimizer"], rel=0.01)
