@@ -162,8 +162,8 @@ def test_a_tensor_with_no_storage_can_refuse_its_address():
 
 def test_autograd_tells_whether_saved_tensor_hooks_are_set():
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-    with torch.autograd.graph.save_on_cpu():
-        assert torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert torch._C._autograd._top_saved_tensors_default_hooks(True)[1] is repr
 
 
 def test_a_device_mesh_can_be_made_with_no_process_group():

@@ -17,7 +17,8 @@ class Gatherer:
     """The first rank reads deferred tensors in any order, as ordinary code would. The others serve it meanwhile."""
 
     def __init__(self, held: Held, world: Group) -> None:
-        self.held, self.world = held, world.on_host()
+        self.held = held
+        self.world = world.on_host()
         self.holders: dict[str, dict[Extent, int]] = {}
         extents = {name: extent for name, (extent, _) in held.items()}
         for rank, theirs in zip(

@@ -151,7 +151,8 @@ class StockState:
     """The same, from the one file that torch's own `state_dict` gives."""
 
     def __init__(self, path: Path, groups: Sequence[Sequence[str]], shapes: Mapping[str, Sequence[int]]) -> None:
-        self.path, self.shapes = path, shapes
+        self.path = path
+        self.shapes = shapes
         saved = read_torch(path, mmap=True)
         if not isinstance(saved, dict) or not {"state", "param_groups"} <= saved.keys():
             raise CheckpointError(f"{path} is not a torch optimizer's state_dict.")

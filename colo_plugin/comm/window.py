@@ -31,7 +31,11 @@ class Window:
     """
 
     def __init__(self, folder: Path, size: int, index: int, slot_bytes: int, timeout: float) -> None:
-        self.folder, self.size, self.index, self.slot_bytes, self.timeout = folder, size, index, slot_bytes, timeout
+        self.folder = folder
+        self.size = size
+        self.index = index
+        self.slot_bytes = slot_bytes
+        self.timeout = timeout
         self.peers = [peer for peer in range(size) if peer != index]
         with open(folder / "slots", "a+b") as file:
             os.posix_fallocate(file.fileno(), 0, 2 * size * slot_bytes)  # a full disk fails here, not at a write

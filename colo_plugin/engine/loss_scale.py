@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass
 class LossScale:
+    """`GradScaler`'s rule. All ranks update it with the same verdict, so it is equal on all."""
+
     scale: float = 2.0**16
     growth_factor: float = 2.0
     backoff_factor: float = 0.5
@@ -24,4 +26,5 @@ class LossScale:
         if overflowed:
             self.scale *= self.backoff_factor
         elif self.good_steps == self.growth_interval:
-            self.scale, self.good_steps = self.scale * self.growth_factor, 0
+            self.scale = self.scale * self.growth_factor
+            self.good_steps = 0

@@ -57,6 +57,8 @@ class DrivenPlugin(ColoPlugin):
 
 @dataclass(frozen=True)
 class MixedPrecision:
+    """What the Accelerator's `mixed_precision` means for the engine."""
+
     autocast_dtype: torch.dtype | None
     loss_scale: LossScale | None
 

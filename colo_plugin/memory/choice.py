@@ -12,7 +12,7 @@ from colo_plugin.memory.emulated import EmulatedDevice
 def open_device(torch_device: torch.device, capacity: int | None = None, emulate: bool = False) -> Device:
     if torch_device.type == "cuda":
         return CudaDevice(torch_device, capacity)
-    return EmulatedDevice(capacity) if emulate or capacity else Device(torch_device)
+    return EmulatedDevice(capacity) if emulate or capacity else Device(torch.device("cpu"))  # tensors have no index
 
 
 def default_device() -> Device:

@@ -15,6 +15,8 @@ USABLE_SHARE = 0.9
 
 
 class CudaDevice(Device):
+    """A GPU, with a stream for each direction of copy and pinned host buffers."""
+
     name = "cuda"
     is_separate = True
 

@@ -27,6 +27,8 @@ def farthest_first(tensors: Sequence[StatefulTensor], compute_list: Uses, comput
 
 
 class TensorPlacementPolicy(ABC):
+    """Decides which held tensors leave the device. The tensors move their own bytes."""
+
     def __init__(self, mem_stats_collector: MemStatsCollector | None = None) -> None:
         self.collector = mem_stats_collector or MemStatsCollector()
         self.device = self.collector.device

@@ -24,6 +24,8 @@ LEGAL_MOVES = {
 
 
 class StatefulTensor:
+    """A payload with a place and a state. One that is in compute is never evicted."""
+
     def __init__(
         self,
         payload: torch.Tensor | None = None,
@@ -31,7 +33,9 @@ class StatefulTensor:
         place: Place | str = Place.DEVICE,
         kind: Kind = Kind.PARAMETERS,
     ) -> None:
-        self.device, self.place, self.kind = device or default_device(), Place(place), kind
+        self.device = device or default_device()
+        self.place = Place(place)
+        self.kind = kind
         self.state = TensorState.FREE
         self.payload: torch.Tensor | None = None
         if payload is not None:

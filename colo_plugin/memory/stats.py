@@ -34,7 +34,8 @@ class MemStatsCollector:
         self._end_period()
         self._period = self._count if period is None else period
         self._count += 1
-        self._other, self._announced = self.non_model_data(), 0
+        self._other = self.non_model_data()
+        self._announced = 0
 
     def discard_period(self) -> None:
         """The current period is not typical of its kind, so it stays out of the record."""
@@ -62,7 +63,10 @@ class MemStatsCollector:
 
     def finish_step(self) -> None:
         self._end_period()
-        self._period, self._count, self._announced, self.growth = None, 0, 0, 1.0
+        self._period = None
+        self._count = 0
+        self._announced = 0
+        self.growth = 1.0
 
     @contextmanager
     def sampling(self, model: torch.nn.Module) -> Iterator[None]:

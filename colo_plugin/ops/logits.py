@@ -125,6 +125,8 @@ def _keeps_last_dim(index: Any, ndim: int) -> bool:
 
 
 class LazyLogits(Deferred):
+    """Logits with no storage, which hold the expression that would compute them."""
+
     expression: _Expression
     __hash__ = object.__hash__
 

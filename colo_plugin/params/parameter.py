@@ -160,12 +160,16 @@ class Unsharded(torch.Tensor):
 
 
 class ReadParam(torch.autograd.Function):
+    """Puts a weight's values in the graph, and adds their gradient to its buffer."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Any, param: ManagedParam, values: torch.Tensor, is_gathered: bool) -> torch.Tensor:
         ctx.params = [param]
         ctx.is_gathered = is_gathered
         if isinstance(values, Deferred):
-            return type(values)(values.shape, values.dtype, values.device, values.source)
+            values = type(values)(values.shape, values.dtype, values.device, values.source)
+            values.lends_storage = True
+            return values
         return torch.Tensor._make_subclass(Unsharded, values) if param.spec.is_paged else values.detach()
 
     @staticmethod

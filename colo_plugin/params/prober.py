@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
+import copy
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -18,11 +19,11 @@ from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import restore_wrappers
-from colo_plugin.params.structure import ModelStructure
+from colo_plugin.params.structure import ModelStructure, lineage
 
 TOKENS_A_RANK = 4
-_RANDOMNESS = re.compile("drop|jitter|noise")
-_PLAIN_VALUES = (int, float, torch.Tensor, type(None))
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
+_STATE = (int, float, str, tuple, torch.Tensor, type(None), *_CONTAINERS)
 
 
 def first_tensor(tree: Any) -> torch.Tensor:
@@ -30,6 +31,8 @@ def first_tensor(tree: Any) -> torch.Tensor:
 
 
 class Failure(NamedTuple):
+    """Why a probe's pass did not finish."""
+
     reason: str
     is_refusal: bool  # the plugin's, and not an error in the model's own code
 
@@ -46,20 +49,19 @@ class Prober:
         self.autocast_dtype = autocast_dtype
 
     @contextmanager
-    def sample(self, is_training: bool) -> Iterator[dict[str, Any]]:
+    def sample(self, is_training: bool, layers_only: bool = False) -> Iterator[dict[str, Any]]:
         """Gives inputs for the model. Afterwards, its mode, buffers, counters and the random state are as before."""
         structure, device, dtype = self.structure, self.context.device, self.autocast_dtype
         assert structure.sample is not None
         with Patches() as patches:
             _set_mode(structure.root, is_training, patches)
+            for name in {name for stack in structure.stacks for name in lineage(stack)} if layers_only else ():
+                structure.modules[name].training = False
             for module in structure.root.modules():
                 _protect_state(module, patches)
-                _make_deterministic(module, patches)
-            rng = RngFork(device)
-            rng.start(0)
-            patches.on_undo(rng.end)
+                _turn_off_dropout_and_recomputation(module, patches)
             autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-            with self.context.using(is_probing=True), autocast:
+            with self.context.using(is_probing=True), autocast, RngFork(device).seeded(0):
                 yield structure.sample(TOKENS_A_RANK * max(self.context.tp.size, 2), device)
 
     @contextmanager
@@ -72,12 +74,19 @@ class Prober:
 
     def run(self, *, is_training: bool, with_graph: bool = False) -> torch.Tensor | Failure:
         """Every rank calls it. It gives the logits or hidden states, or on every rank why it failed on any."""
+        output = self._run(is_training, with_graph, layers_only=False)
+        if is_training and isinstance(output, Failure) and not output.is_refusal:
+            # In training mode, the code around the layers may insist on labels.
+            return self._run(is_training, with_graph, layers_only=True)
+        return output
+
+    def _run(self, is_training: bool, with_graph: bool, layers_only: bool) -> torch.Tensor | Failure:
         output = torch.empty(0)
         failure = None
+        # The graph is only looked at, so it keeps no tensors.
+        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward)
         try:
-            # The graph is only looked at, so it keeps no tensors.
-            forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.empty)
-            with self.sample(is_training) as inputs, torch.set_grad_enabled(with_graph), forgetting:
+            with self.sample(is_training, layers_only) as inputs, torch.set_grad_enabled(with_graph), forgetting:
                 leaves = tree_leaves(self.structure.root(**inputs))
             output = next(leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim())
         except (CommunicationError, torch.OutOfMemoryError):
@@ -89,40 +98,53 @@ class Prober:
         return min(failures, key=lambda failure: len(failure.reason), default=output)
 
 
+def _refuse_backward(_: object) -> NoReturn:
+    raise RuntimeError(
+        "The loss uses a value from the few tokens on which the plugin probed the model. If a hook collects values "
+        "outside the model, clear them at the start of each step."
+    )
+
+
 def _set_mode(root: nn.Module, is_training: bool, patches: Patches) -> None:
-    """Through `train`, in which a model may swap its kernels."""
-    modes = {module: module.training for module in root.modules()}
-
-    def restore() -> None:
-        root.train(modes[root])
-        for module, was_training in modes.items():
-            module.training = was_training
-        restore_wrappers(modes)
-
-    patches.on_undo(restore)
-    root.train(is_training)
-    restore_wrappers(modes)
+    """A model may swap its kernels in `train()`. `eval()` is not called: in it, some merge their adapters."""
+    modules = list(root.modules())
+    for module in modules:
+        patches.set(module, "training", module.training and is_training)
+    if is_training:
+        root.train()
+        restore_wrappers(modules)
 
 
 def _protect_state(module: nn.Module, patches: Patches) -> None:
-    """In training mode, a module may update running statistics or count its calls."""
+    """A module may update running statistics, count its calls, collect losses or install hooks."""
     attributes = vars(module)
-    patches.on_undo(partial(_restore_plain_values, attributes, dict(attributes)))
+    patches.on_undo(partial(_restore_attributes, attributes, dict(attributes)))
     patches.set(module, "_buffers", {name: b if b is None else b.clone() for name, b in module._buffers.items()})
+    for name, value in attributes.items():
+        if type(value) is torch.Tensor:
+            attributes[name] = value.detach().clone().requires_grad_(value.requires_grad)
+        elif type(value) in _CONTAINERS:
+            patches.on_undo(partial(_refill, value, copy.copy(value)))
 
 
-def _restore_plain_values(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+def _restore_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     for name in attributes.keys() - before.keys():
-        if isinstance(attributes[name], _PLAIN_VALUES):
+        if isinstance(attributes[name], _STATE):
             del attributes[name]
-    attributes.update({name: value for name, value in before.items() if isinstance(value, _PLAIN_VALUES)})
+    attributes.update({name: value for name, value in before.items() if isinstance(value, _STATE)})
 
 
-def _make_deterministic(module: nn.Module, patches: Patches) -> None:
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _turn_off_dropout_and_recomputation(module: nn.Module, patches: Patches) -> None:
+    """Other noise stays on, so a block that draws it on split features does not pass."""
     if vars(module).get("gradient_checkpointing"):
         patches.set(module, "gradient_checkpointing", False)
     for owner in (module, vars(module).get("config")):
         for name, value in list(getattr(owner, "__dict__", {}).items()):
-            is_random = _RANDOMNESS.search(type(owner).__name__.lower() if name == "p" else name)
-            if is_random and isinstance(value, float) and value > 0:
+            is_dropout = "drop" in (type(owner).__name__.lower() if name == "p" else name)
+            if is_dropout and isinstance(value, float) and 0 < value <= 1:
                 patches.set(owner, name, 0.0)

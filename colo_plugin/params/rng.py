@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 
@@ -19,6 +22,14 @@ class RngFork:
         self.saved = [generator.get_state() for generator in self.generators]
         for generator in self.generators:
             generator.manual_seed(hash(key) % 2**63)
+
+    @contextmanager
+    def seeded(self, *key: int) -> Iterator[None]:
+        self.start(*key)
+        try:
+            yield
+        finally:
+            self.end()
 
     def branch(self, index: int) -> None:
         """Start a stream for this rank alone. It derives from the current one, so recomputation replays it."""

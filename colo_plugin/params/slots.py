@@ -35,7 +35,7 @@ class _Entry:
     def __init__(self, slots: _Slots, inner: Forward | None) -> None:
         self.slots = slots
         self.inner = inner  # `None` is the module's own
-        update_wrapper(self, inner or slots.class_forward, updated=())  # Trainer reads the signature
+        update_wrapper(self, inner or slots.bound_forward(), updated=())  # Trainer reads the signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self is self.slots.entry:
@@ -44,19 +44,27 @@ class _Entry:
 
 
 class _Slots:
+    """One module's wrappers, and the chain of calls that they form."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.class_forward: Forward = type(module).forward.__get__(module)
         self.wrappers: list[tuple[Slot, Wrapper]] = []
         self.kernel: Forward | None = None
         self.entry: _Entry | None = None
-        self.chain = self.class_forward
+        self.chain: Forward = self.class_forward
+
+    def bound_forward(self) -> Forward:
+        return type(self.module).forward.__get__(self.module)
+
+    def class_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Looked up each time, since a script may patch the class."""
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     def update(self) -> None:
         attributes = vars(self.module)
         found = attributes.get("forward")
         if not (isinstance(found, _Entry) and found.slots is self):
-            found = _Entry(self, None if found == self.class_forward else found)
+            found = _Entry(self, None if found == self.bound_forward() else found)
         self.entry = attributes["forward"] = found
         self.chain = found.inner or self.kernel or self.class_forward
         for _, wrapper in sorted(self.wrappers, key=lambda pair: -pair[0]):

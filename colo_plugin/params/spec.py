@@ -13,6 +13,8 @@ from colo_plugin.tensor.layout import Shard, span_length
 
 @dataclass(frozen=True)
 class DTypes:
+    """The dtypes that one parameter has on its way through a step."""
+
     stored: torch.dtype
     gathered: torch.dtype
     reduced: torch.dtype  # of the gradient, and of what the optimizer steps
@@ -26,6 +28,8 @@ class DTypes:
 
 @dataclass(frozen=True)
 class ParamSpec:
+    """Where a parameter lives, and over which axes its gradient is reduced. No other layer decides either."""
+
     name: str
     shape: torch.Size  # of the whole
     dtypes: DTypes

@@ -22,6 +22,8 @@ EQUAL_COSTS = {Step.FORWARD: 1, Step.BACKWARD: 2, Step.INPUT_GRADIENT: 1, Step.W
 
 
 class Compute(NamedTuple):
+    """One pass of one virtual stage over one microbatch."""
+
     step: Step
     virtual_stage: int
     microbatch: int

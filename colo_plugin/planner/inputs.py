@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
+    """One training step's batch, and how it is run."""
+
     microbatch: int  # rows
     length: int  # tokens a row
     num_microbatches: int  # in one step, over all replicas
@@ -46,6 +48,8 @@ def gpu_rates(device_bytes: int) -> Rates:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The job's machines, which are taken to be alike."""
+
     num_devices: int
     per_machine: int
     device_bytes: int  # usable

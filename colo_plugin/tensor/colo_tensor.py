@@ -87,7 +87,7 @@ class ColoTensor(torch.Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
         with _plain():
-            if name in METADATA:
+            if name in METADATA or only_lends_dtype(name, args):
                 return func(*args, **kwargs)
             tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
             layouts = [x.placed for x in tensors if isinstance(x, ColoTensor)]
@@ -106,6 +106,11 @@ class ColoTensor(torch.Tensor):
 
             result = func(*args, **kwargs)
             return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, place, result)
+
+
+def only_lends_dtype(name: str, args: Sequence[Any]) -> bool:
+    """As in `x.to(weight)`."""
+    return name in ("to", "type_as") and not isinstance(args[0], ColoTensor)
 
 
 class ColoParameter(ColoTensor, torch.nn.Parameter):

@@ -23,11 +23,12 @@ _COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
 
 
 class Deferred(torch.Tensor):
-    """Every way to its values produces them, `data_ptr` included, so no kernel is ever handed a null pointer."""
+    """An operation or a call of `data_ptr` produces its values, so a kernel gets real memory."""
 
     source: Callable[[], torch.Tensor]
     kept: torch.Tensor | None = None  # the values, once they were edited or their address was taken
     is_private_copy = False
+    lends_storage = False  # otherwise, code that counts bytes by storage would load it
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(
@@ -52,7 +53,7 @@ class Deferred(torch.Tensor):
 
     def _keep(self) -> torch.Tensor:
         values = self.produce()
-        if values.stride() != self.stride():
+        if values.stride() != self.stride() or (self.lends_storage and values.storage_offset()):
             values = values.new_empty_strided(self.shape, self.stride()).copy_(values)
         self.kept = values
         return values
@@ -65,7 +66,7 @@ class Deferred(torch.Tensor):
         return self.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return torch.UntypedStorage(0)
+        return self._keep().untyped_storage() if self.lends_storage else torch.UntypedStorage(0)
 
     def tolist(self) -> Any:
         return self.produce().tolist()
@@ -97,10 +98,13 @@ class Deferred(torch.Tensor):
             like = func(*tree_map_only(Deferred, _meta_like, args), **on_meta)
             device = kwargs.get("device") or tensors[0].device
             if isinstance(like, torch.Tensor):
-                result = cls.derive(like, device, run)
+                results = [cls.derive(like, device, run)]
+            else:
+                results = [cls.derive(x, device, lambda i=i: run()[i]) for i, x in enumerate(like)]  # type: ignore[misc]
+            for result in results:
                 result.is_private_copy = is_copy
-                return result
-            return [cls.derive(part, device, lambda i=i: run()[i]) for i, part in enumerate(like)]  # type: ignore[misc]
+                result.lends_storage = tensors[0].lends_storage  # type: ignore[attr-defined]
+            return results[0] if isinstance(like, torch.Tensor) else results
         if func._schema.is_mutable and isinstance(target := tensors[0], Deferred):
             if not target.is_private_copy:
                 target.produce()  # a stand-in with no value has the better message
@@ -116,7 +120,7 @@ class Deferred(torch.Tensor):
 
 
 def forbid_raw_access(tensor: torch.Tensor) -> None:
-    """C++ code that asks a tensor with no storage for its address gets an error, in place of a null pointer."""
+    """C++'s `data_ptr()` on a tensor with no storage then raises. torch has no such switch for the const accessor."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.comm.group import Group, world_rank
-from colo_plugin.tensor.colo_tensor import ColoParameter, ColoTensor
-from colo_plugin.tensor.deferred import forbid_raw_access
+from colo_plugin.tensor.colo_tensor import ColoParameter, ColoTensor, only_lends_dtype
+from colo_plugin.tensor.deferred import Deferred, forbid_raw_access
 from colo_plugin.tensor.layout import TensorLayout, common_boxes, whole_block
 from colo_plugin.tensor.operations import ELEMENTWISE, METADATA, is_in_place, operation_name
 from colo_plugin.tensor.transfer import drop_borrowed, take
@@ -109,16 +110,25 @@ class FlatShard(ColoTensor):
                 return func(*args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         first = next(x for x in tensors if isinstance(x, FlatShard))
+        if name == "format":
+            return repr(first)
         if name in ("data", "detach"):
             return FlatShard(first.share, first.read, first.dtype, first.device, False, first.is_model_data)
         lines_up = all(x.share == first.share if isinstance(x, FlatShard) else not x.dim() for x in tensors)
         is_indexing = name == "where" and len(tensors) == 1
-        if name not in ELEMENTWISE or not lines_up or is_indexing:
-            _refuse("Assigning .data" if sets_data else name, first.share)
+        if sets_data:
+            _refuse("Assigning .data", first.share)
+        if name not in ELEMENTWISE or not lines_up or is_indexing or only_lends_dtype(name, args):
+            # Whatever needs only the shape, dtype or device still works.
+            args, kwargs = tree_map_only(FlatShard, lambda x: x._without_values(name), (args, kwargs))
+            return func(*args, **kwargs)
         target = kwargs.get("out", tensors[0] if is_in_place(func) or kwargs.get("inplace") else None)
         if target is not None and getattr(target, "is_model_data", True):
             _refuse(f"{name} in place", first.share)
         return first._on_share(func, args, kwargs)
+
+    def _without_values(self, operation: str) -> Deferred:
+        return Deferred(self.shape, self.dtype, self.device, partial(_refuse, operation, self.share))
 
     def _on_share(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         mine = self.to_local()

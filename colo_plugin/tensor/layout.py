@@ -86,7 +86,9 @@ class ProcessMesh:
 
     def __init__(self, ranks: Sequence[Any], dim_names: Sequence[str]) -> None:
         grid = torch.tensor(ranks)
-        self.shape, self.ranks, self.dim_names = tuple(grid.shape), tuple(grid.flatten().tolist()), tuple(dim_names)
+        self.shape = tuple(grid.shape)
+        self.ranks = tuple(grid.flatten().tolist())
+        self.dim_names = tuple(dim_names)
         if len(self.dim_names) != grid.dim():
             raise ValueError(f"A mesh with {grid.dim()} axes needs as many names, not {list(dim_names)}.")
         if not self.ranks or len(set(self.ranks)) != len(self.ranks) or min(self.ranks) < 0:

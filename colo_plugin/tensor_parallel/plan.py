@@ -52,6 +52,8 @@ class RegionPlan:
 
 @dataclass
 class TensorPlan:
+    """How each parameter is split, and the blocks that the split layers form."""
+
     splits: dict[nn.Parameter, Shard] = field(default_factory=dict)
     regions: list[RegionPlan] = field(default_factory=list)
     experts: list[nn.Module] = field(default_factory=list)
@@ -73,7 +75,9 @@ def find_splits(structure: ModelStructure, tp: int) -> TensorPlan:
 
 class _Planner:
     def __init__(self, structure: ModelStructure, tp: int) -> None:
-        self.structure, self.tp, self.plan = structure, tp, TensorPlan()
+        self.structure = structure
+        self.tp = tp
+        self.plan = TensorPlan()
         self.uses = Counter(p for module in structure.modules.values() for p in module.parameters(recurse=False))
         self._split_vocabulary()
         free = self._projections()

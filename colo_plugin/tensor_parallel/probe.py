@@ -26,6 +26,8 @@ _ABOUT = "the tensor-parallel probe"
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the probe found. Nothing changes until it is applied."""
+
     modes: Mapping[Region, Mode]  # of those that the sample reached; text does not reach a vision tower
     partial: frozenset[ManagedParam]  # replicated, and used inside a local region
 
@@ -181,12 +183,9 @@ def _observe(region: Region, call: Forward, arguments: Arguments) -> tuple[torch
         row_inputs.append(x)
         return forward(x, *args, **kwargs)
 
-    rng = RngFork(region.context.device)
-    with Patches() as patches:
+    with Patches() as patches, RngFork(region.context.device).seeded(0):
         if isinstance(region, LinearRegion):
             wrap_forward(region.row.projection.module, Slot.PROBE, note_input, patches)
-        rng.start(0)
-        patches.on_undo(rng.end)
         upcasts = region.context.state.upcasts
         output = first_tensor(call({name: fresh(value, upcasts) for name, value in arguments.items()}))
     return output, (row_inputs[0] if row_inputs else output).detach()

@@ -41,6 +41,8 @@ Arguments = dict[str, Any]
 
 
 class Mode(Enum):
+    """Where a region's collectives are."""
+
     GATHERED = "gathered"
     FROM_INPUTS = "local from the module's inputs"
     FROM_COLUMNS = "local from the columns' inputs"  # for a module that also uses its input whole, as a residual

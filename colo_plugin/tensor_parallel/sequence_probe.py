@@ -13,6 +13,7 @@ from torch import nn
 from colo_plugin.ops.mappings import sequence_layout
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Failure, Prober, first_tensor
+from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.tensor.transfer import take
 from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, fresh, in_float32, is_close
@@ -82,7 +83,7 @@ class _LayerTrials:
         def observe(**state: bool) -> torch.Tensor:
             upcasts = self.context.state.upcasts
             named = {name: fresh(value, upcasts) for name, value in kwargs.items()}
-            with self.context.using(**state):
+            with self.context.using(**state), RngFork(self.context.device).seeded(0):
                 return first_tensor(forward(*fresh(args, upcasts), **named))
 
         tp = self.context.tp

@@ -48,7 +48,7 @@ class Loans:
 
     def allows(self, param: ManagedParam, unit: Unit, is_recomputing: bool) -> bool:
         if not is_recomputing:
-            is_inside = unit in self.running and len(param.owners) == 1
+            is_inside = unit in self.running and len(param.owners) == 1 and not _would_pin_a_cast(param)
             self.is_lent[param] = is_inside and self.is_lent.get(param, True)
         return self.is_lent.get(param, False)
 
@@ -72,6 +72,14 @@ class Loans:
 
     def _view_again(self, chunk: Chunk, dtype: torch.dtype, position: Any) -> torch.Tensor:
         return self.read_flat(chunk).view(dtype).as_strided(*position)
+
+
+def _would_pin_a_cast(param: ManagedParam) -> bool:
+    """Autocast's copy is no view of the chunk, so a graph would keep every layer's. That of a `Deferred` stays lazy."""
+    kind = param.context.device.type
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    is_saved_here = hooks is not None and hooks[1] is _unpack
+    return is_saved_here and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != param.dtype
 
 
 def _unpack(packed: Unpack) -> torch.Tensor:

@@ -23,6 +23,8 @@ class Remaining(IntEnum):
 
 @dataclass(frozen=True)
 class Request:
+    """The collectives that one rank needs next, or that all have agreed on."""
+
     gather: Sequence[Chunk] = ()
     reduce: Sequence[Chunk] = ()
     remaining: Remaining = Remaining.THIS_PASS

@@ -55,11 +55,8 @@ class Pager:
         self.by_recency: dict[Chunk, None] = {}
         self.traces: defaultdict[Hashable, AccessTrace] = defaultdict(AccessTrace)
         self.activity: Hashable = TRAINING
+        self.trace = self.traces[TRAINING]
         self.current: Visit | None = None
-
-    @property
-    def trace(self) -> AccessTrace:
-        return self.traces[self.activity]
 
     def add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
@@ -67,6 +64,7 @@ class Pager:
 
     def begin(self, activity: Hashable, batch: tuple[int, int] | None = None) -> None:
         self.activity = activity
+        self.trace = self.traces[activity]
         if batch is not None:
             self.trace.batch = batch
 

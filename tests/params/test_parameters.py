@@ -1,11 +1,13 @@
 """What a script and a kernel get when they ask for a parameter."""
 
 import ctypes
+import tempfile
 
 import pytest
 import torch
 from torch import nn
 
+from colo_plugin import gather_model
 from colo_plugin.tensor import ColoTensor, distspec
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock
@@ -36,6 +38,8 @@ def test_a_split_or_offloaded_parameter_is_a_colo_tensor_over_this_ranks_share(n
         assert parameter.shape == ((48, 40) if plugin == dict(tp_degree=2) else (48, 80))
         if "pp_degree" not in plugin:
             assert torch.equal(parameter.detach().redistribute(distspec.replicate()).to_local(), want)
+        assert torch.zeros(2, dtype=torch.float64).to(parameter).dtype == torch.float32
+        assert torch.zeros((), dtype=torch.float64).type_as(parameter).item() == 0
         if not isinstance(parameter, ColoTensor):
             return (parameter.detach() * 2).square().sum(), want
         with pytest.raises(RuntimeError, match=r"shard|another pipeline stage"):
@@ -62,7 +66,7 @@ class ByAddress(torch.autograd.Function):
 
 def read_address(tensor):
     address = tensor.data_ptr()
-    assert address
+    assert address == tensor.untyped_storage().data_ptr() + 4 * tensor.storage_offset() != 0
     memory = (ctypes.c_float * tensor.numel()).from_address(address)
     return torch.frombuffer(memory, dtype=torch.float32).view(tensor.shape).clone()
 
@@ -92,6 +96,47 @@ def with_mixers(model, edits=False):
 def test_a_kernel_that_takes_a_weights_address_gets_its_values(num_ranks, plugin, recomputes):
     job = Job(config=SHALLOW, edit=with_mixers, args=dict(gradient_checkpointing=recomputes))
     assert_trains_like_stock(job, num_ranks, **plugin)
+
+
+def test_a_module_that_layers_share_trains_like_stock_when_recomputed():
+    def edit(model):
+        first, second = with_mixers(model).model.layers
+        second.input_layernorm = first.input_layernorm
+        return model
+
+    def run(plugin, num_ranks):
+        job = Job(config=SHALLOW, edit=edit, args=dict(gradient_checkpointing=True))
+        trainer = job.make_trainer(folder, num_ranks, plugin)
+        trainer.train()
+        return gather_model(trainer.model).state_dict()
+
+    with tempfile.TemporaryDirectory() as folder:
+        torch.testing.assert_close(on_ranks(2, run, dict(zero_stage=3), 2)[0], on_ranks(1, run, None, 1)[0])
+
+
+def test_a_graph_does_not_keep_autocasts_copy_of_each_layers_weights(tmp_path):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrix = nn.Parameter(torch.randn(48, 4096))
+
+        def forward(self, x):
+            return x + (x @ self.matrix).mean()
+
+    def edit(model):
+        for layer in model.model.layers:
+            layer.input_layernorm = Wide()
+        return model
+
+    def run():
+        job = Job(config=DECODER | dict(num_hidden_layers=8), edit=edit, args=dict(bf16=True))
+        trainer = job.make_trainer(tmp_path, 1, dict(placement="cpu", device_memory="1GiB"))
+        model, ids = trainer.accelerator.prepare(trainer.model), torch.arange(3, 7).view(1, -1)
+        loss, device = model(ids, labels=ids).loss, trainer.colo.engine.device
+        assert loss.requires_grad
+        return device.used() - device.model_bytes()
+
+    assert on_ranks(1, run)[0] < 2 * 48 * 4096
 
 
 def test_a_layer_that_edits_its_gathered_weight_is_refused():

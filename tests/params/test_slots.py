@@ -39,6 +39,13 @@ def test_wrappers_outlive_a_forward_that_is_replaced_reset_or_deleted():
     assert module([]) == ["ours", "own"]
 
 
+def test_a_forward_that_is_patched_on_the_class_later_runs(monkeypatch):
+    module = Leaf()
+    wrap_forward(module, Slot.ZERO_UNIT, noting("ours"), Patches())
+    monkeypatch.setattr(Leaf, "forward", lambda self, trail: [*trail, "patched"])
+    assert module([]) == ["ours", "patched"]
+
+
 def test_a_scripts_wrapper_around_ours_runs_ours_once_and_stays_after_undo():
     module, patches = Leaf(), Patches()
     replace_forward(module, lambda trail: [*trail, "tuned"], patches)

@@ -204,3 +204,20 @@ def test_reentrant_recomputation_is_right_or_refused():
         assert_fails_everywhere(job, 2, "use_reentrant=False", pp_degree=2)
     else:
         Oracle(job).check(2, pp_degree=2)
+
+
+def test_a_branch_that_text_never_takes_cannot_feed_a_later_stage_in_silence():
+    """As Qwen3-VL adds image features after its first layers."""
+
+    def edit(model):
+        def add_features(layer, args, output):
+            return output + model.model.visual(torch.ones(1)) if "labels" in seen else output
+
+        seen = {}
+        model.model.visual = torch.nn.Linear(1, 48)
+        model.register_forward_pre_hook(lambda _, __, kwargs: seen.update(kwargs), with_kwargs=True)
+        model.model.layers[1].register_forward_hook(add_features)
+        return model
+
+    with pytest.raises(RanksFailed, match=r"another stage's weights\. Use tp_degree"):
+        train(Job(edit=edit), 2, dict(pp_degree=2, pp_cuts=[2]))

@@ -68,10 +68,14 @@ class Counting(nn.Module):
         super().__init__()
         self.num_calls = 0
         self.register_buffer("total", torch.zeros(()))
+        self.level = torch.zeros(())
+        self.losses = []
 
     def forward(self, x):
         self.num_calls += 1
         self.total += 1
+        self.level.add_(1)
+        self.losses.append(x.mean())
         return x
 
 
@@ -86,9 +90,41 @@ def test_probes_leave_no_trace(plugin, tmp_path):
         assert torch.equal(torch.get_rng_state(), before)
         assert [module for module in model.modules() if module.training] == [counting]
         assert model.model.layers[0].self_attn.attention_dropout == 0.5
-        return counting.num_calls, counting.total.item()
+        return counting.num_calls, counting.total.item(), counting.level.item(), counting.losses
 
-    assert on_ranks(2, run) == [(0, 0)] * 2
+    assert on_ranks(2, run) == [(0, 0, 0, [])] * 2
+
+
+@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2)], ids=str)
+def test_hooks_that_transformers_installs_during_a_probe_are_not_doubled(plugin):
+    def num_router_logits(trainer):
+        return len(trainer.model(torch.arange(3, 9).view(1, -1)).router_logits)
+
+    config = SHALLOW | dict(num_local_experts=4, output_router_logits=True)
+    assert_trains_like_stock(Job("mixtral", config, after=num_router_logits), 2, **plugin)
+
+
+def test_noise_over_features_keeps_its_block_gathered(tmp_path):
+    def edit(model):
+        for layer in model.model.layers:
+            layer.mlp.act_fn.noise_scale = 0.1
+            layer.mlp.act_fn.register_forward_hook(lambda act, _, h: h + act.noise_scale * h.std(-1, keepdim=True))
+        return model
+
+    assert ("LlamaMLP", Mode.GATHERED) in modes_after_sharding(Job(config=SHALLOW, edit=edit), tmp_path)
+
+
+def test_a_model_that_needs_labels_in_training_still_runs_locally(tmp_path):
+    def edit(model):
+        def require_labels(module, args, kwargs):
+            assert not module.training or "labels" in kwargs
+
+        model.register_forward_pre_hook(require_labels, with_kwargs=True)
+        return model
+
+    job = Job(config=SHALLOW, edit=edit)
+    assert {mode for _, mode in modes_after_sharding(job, tmp_path)} == {Mode.FROM_INPUTS}
+    assert_trains_like_stock(job, 2, tp_degree=2, sequence_parallel=True)
 
 
 def test_a_forward_that_bypasses_the_row_after_sharding_is_refused(tmp_path):

@@ -21,7 +21,9 @@ class SharedBatches:
     """The first rank's batch wins, since a collator or a dataset may draw at random."""
 
     def __init__(self, batches: Iterator[Any], replica: Group, device: torch.device | None) -> None:
-        self.batches, self.replica, self.device = batches, replica, device
+        self.batches = batches
+        self.replica = replica
+        self.device = device
 
     def __iter__(self) -> SharedBatches:
         return self
@@ -58,7 +60,8 @@ class CountedStream(IterableDataset[Any]):
     """Hides a stream's own shards, which may be unequal, so that all replicas take turns on one order of rows."""
 
     def __init__(self, stream: Any) -> None:
-        self.stream, self.num_rows = stream, 0
+        self.stream = stream
+        self.num_rows = 0
 
     def __iter__(self) -> Iterator[Any]:
         self.num_rows = 0

@@ -14,6 +14,8 @@ from colo_plugin.engine.optimizer import ShardedOptimizer
 
 
 class ColoOptimizer(AcceleratedOptimizer):
+    """Steps a `ShardedOptimizer` when accelerate says that a step is due."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         super().__init__(optimizer, device_placement=False, scaler=None)
         self.sharded = ShardedOptimizer(optimizer, engine)
