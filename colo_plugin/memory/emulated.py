@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from colo_plugin.memory.device import Device, Kind, Place, Wait
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Rule(Enum):
@@ -126,12 +127,12 @@ class _Watcher(TorchDispatchMode):
             return NotImplemented  # a deferred tensor first turns into real ones, which come back here
         if device.rule == _Rule.ON_HOST or func.is_view:
             return func(*args, **(kwargs or {}))
-        inputs = _with_storage((args, kwargs))
+        inputs = _with_storage([*args, *(kwargs or {}).values()])
         if device.rule == _Rule.COMPUTING:
             for tensor in inputs:
                 device.check(func, tensor)
         result = func(*args, **(kwargs or {}))
-        for tensor in self._on_device(inputs, _with_storage(result)):
+        for tensor in self._on_device(inputs, _with_storage([result])):
             device.count(tensor)
         return result
 
@@ -147,6 +148,12 @@ class _Watcher(TorchDispatchMode):
         return [result for result in results if is_on_device and id(result.untyped_storage()) not in given]
 
 
-def _with_storage(tree: Any) -> list[torch.Tensor]:
-    kinds = (torch.Tensor, torch.nn.Parameter)
-    return [x for x in tree_leaves(tree) if type(x) in kinds and not x.is_meta and x.layout == torch.strided]
+def _with_storage(values: Iterable[Any]) -> list[torch.Tensor]:
+    """An operator's tensors are at most one list deep, and a general tree walk would cost more than the operator."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _with_storage(value)
+        elif type(value) in _PLAIN_TENSORS and not value.is_meta and value.layout == torch.strided:
+            found.append(value)
+    return found
