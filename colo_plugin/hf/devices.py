@@ -6,6 +6,8 @@ import os
 import re
 import socket
 import time
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -84,5 +86,11 @@ def _exchange_gpus(device: torch.device, num_awaited: int) -> dict[str, str]:
         has_waited_before = sum(owner == rank for owner, _, _ in entries) > 1
         # A rank that comes after the deadline still sees every entry, and refuses for all.
         if len(gpu_of_rank) >= num_awaited or has_waited_before or time.monotonic() > deadline:
-            return gpu_of_rank
+            break
         time.sleep(_POLL_SECONDS)
+    store.set(f"{key}/read/{rank}", "")
+    if rank == "0" and len(set(gpu_of_rank.values())) < len(gpu_of_rank):
+        # This rank is about to refuse, and the store may end with it before the others have read why.
+        with suppress(dist.DistError):
+            store.wait([f"{key}/read/{owner}" for owner in gpu_of_rank], timedelta(seconds=SECONDS_FOR_PEERS))
+    return gpu_of_rank

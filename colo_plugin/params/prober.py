@@ -49,12 +49,12 @@ class Prober:
         self.autocast_dtype = autocast_dtype
 
     @contextmanager
-    def sample(self, is_training: bool, layers_only: bool = False) -> Iterator[dict[str, Any]]:
+    def sample(self, is_training: bool, layers_only: bool = False, is_placed: bool = True) -> Iterator[dict[str, Any]]:
         """Gives inputs for the model. Afterwards, its mode, buffers, counters and the random state are as before."""
         structure, device, dtype = self.structure, self.context.device, self.autocast_dtype
         assert structure.sample is not None
         with Patches() as patches:
-            _set_mode(structure.root, is_training, patches)
+            _set_mode(structure.root, is_training, is_placed, patches)
             for name in {name for stack in structure.stacks for name in lineage(stack)} if layers_only else ():
                 structure.modules[name].training = False
             for module in structure.root.modules():
@@ -105,12 +105,13 @@ def _refuse_backward(_: object) -> NoReturn:
     )
 
 
-def _set_mode(root: nn.Module, is_training: bool, patches: Patches) -> None:
-    """A model may swap its kernels in `train()`. `eval()` is not called: in it, some merge their adapters."""
+def _set_mode(root: nn.Module, is_training: bool, is_placed: bool, patches: Patches) -> None:
+    """`eval()` is not called: in it, some models merge their adapters."""
     modules = list(root.modules())
     for module in modules:
-        patches.set(module, "training", module.training and is_training)
-    if is_training:
+        patches.set(module, "training", is_training and (module.training or not is_placed))
+    # The first `train()` picks the run's kernels by the weights' device, so it waits until they are placed.
+    if is_training and is_placed:
         root.train()
         restore_wrappers(modules)
 

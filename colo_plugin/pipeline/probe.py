@@ -31,7 +31,7 @@ def read_before_layers(specs: Mapping[str, ParamSpec], prober: Prober) -> frozen
         patches.on_undo(structure.layers[0].register_forward_pre_hook(stop).remove)
         for is_training in (True, False):
             with (
-                prober.sample(is_training) as inputs,
+                prober.sample(is_training, is_placed=False) as inputs,
                 context.using(is_forward=True, on_absent=names.add),
                 torch.no_grad(),
                 suppress(Unwind, Exception),  # the probe of the whole pipeline then reports it

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from colo_plugin.hf import devices
 from colo_plugin.hf.devices import gpu_problems
-from tests.ranks import on_connected_ranks
+from tests.ranks import RanksFailed, on_connected_ranks
 
 GPU = torch.device("cuda", 0)
 
@@ -51,6 +51,27 @@ def test_two_ranks_on_one_gpu_are_both_refused_with_the_count_and_the_fix():
         assert "2 ranks have only 1 GPU." in problem
         assert "--nproc_per_node" in problem
         assert "use_cpu=True" in problem
+
+
+def test_a_slow_rank_reads_its_refusal_before_the_first_rank_ends_the_store():
+    def run():
+        store = dist.distributed_c10d._get_default_store()
+
+        def slow_get(key):
+            time.sleep(dist.get_rank())
+            return store.get(key)
+
+        slow_store = mock.Mock(wraps=store, get=slow_get)
+        with (
+            mock.patch.object(torch.cuda, "device_count", return_value=1),
+            mock.patch.object(torch.cuda, "get_device_properties", return_value=SimpleNamespace(uuid="a")),
+            mock.patch.object(dist.distributed_c10d, "_get_default_store", return_value=slow_store),
+        ):
+            raise ValueError(gpu_problems(GPU))
+
+    with pytest.raises(RanksFailed) as failure:
+        on_connected_ranks(2, run)
+    assert ["2 ranks have only 1 GPU" in text for text in failure.value.errors.values()] == [True, True]
 
 
 def test_too_few_gpus_that_all_ranks_see_are_refused_without_communication():
