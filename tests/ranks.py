@@ -1,13 +1,17 @@
 """Runs a function on several ranks. They are forked after the slow imports, so a job takes a second or two."""
 
 import gc
+import importlib
 import multiprocessing
 import os
+import random
 import socket
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,17 +26,29 @@ class RanksFailed(Exception):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the range that the system hands out, so that other jobs do not get it while a launcher starts."""
+    for port in random.SystemRandom().sample(range(20000, 30000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no free port")
 
 
-def _main(rank, count, port, folder, job, args, kwargs):
+def _serve_store_on(listener):
+    """The port is open before any rank starts, so no other job takes it, and no rank sleeps before a second try."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    rendezvous.TCPStore = partial(rendezvous.TCPStore, master_listen_fd=listener.detach())
+
+
+def _main(rank, count, listener, folder, job, args, kwargs):
     gc.freeze()  # or Trainer's collection would copy every inherited page
     torch.set_num_threads(1)  # rebuilds the parent's thread pool, before loading threads can race to do so
     if count > 1:
+        port = listener.getsockname()[1]
         place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_PORT=port)
         os.environ.update({key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1")
+        if rank == 0:
+            _serve_store_on(listener)
+    listener.close()
     try:
         torch.save(job(*args, **kwargs), folder / f"{rank}.result")
         if torch.distributed.is_initialized():
@@ -46,10 +62,12 @@ def _main(rank, count, port, folder, job, args, kwargs):
 def on_ranks(count, job, *args, seconds=120, **kwargs):
     """Each rank's result. The job sets up its own process group, as a Trainer or an Accelerator does."""
     with tempfile.TemporaryDirectory() as name:
-        folder, port, fork = Path(name), free_port(), multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=_main, args=(r, count, port, folder, job, args, kwargs)) for r in range(count)]
-        for rank in ranks:
-            rank.start()
+        folder, fork = Path(name), multiprocessing.get_context("fork")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            shared = (count, listener, folder, job, args, kwargs)
+            ranks = [fork.Process(target=_main, args=(index, *shared)) for index in range(count)]
+            for rank in ranks:
+                rank.start()
         deadline = time.monotonic() + seconds
         for rank in ranks:
             rank.join(max(deadline - time.monotonic(), 0))

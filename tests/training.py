@@ -11,10 +11,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers import AutoConfig, Trainer, TrainingArguments
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import colo_plugin.hf.trainer.trainer  # noqa: F401  (imported once, before any fork)
 from colo_plugin import ColoPlugin
 from tests.ranks import RanksFailed, on_ranks
+
+get_checkpoint_conversion_mapping("llama")  # builds a slow table for all families, once, before any fork
 
 VOCABULARY = 67
 GLOBAL_BATCH = 8
