@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip compiles nothing, so the first import has to keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu test-oldest lint
 

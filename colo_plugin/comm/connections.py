@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from colo_plugin.comm.interface import on_nccl_interface
 from colo_plugin.comm.watchdog import Ring, Watchdog
 
 SMALLEST_SLOT = 2**13  # bytes
+_SECONDS_AT_EXIT = 0.25
 Rows = tuple[tuple[int, ...], ...]  # disjoint sets of ranks, one group each
 
 
@@ -62,6 +65,10 @@ class Connections:
     def __init__(self) -> None:
         self.entries: dict[tuple[Rows, torch.device, timedelta], _Entry] = {}
         self.watchdog = Watchdog(_make_ring())
+        if world_size() > 1:
+            # A gloo thread takes the GIL to free the last collective's tensors, which aborts Python once it is
+            # shutting down. Destroying the groups would join the threads, but could hang after a failure.
+            atexit.register(time.sleep, _SECONDS_AT_EXIT)
 
     def open(self, name: str, rows: Sequence[Sequence[int]], device: torch.device, timeout: timedelta) -> Group | None:
         """The group of this rank's row, or `None` if it is in none."""
