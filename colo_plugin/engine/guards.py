@@ -1,4 +1,4 @@
-"""Makes `nn.Module`'s own methods right for a sharded model: calling, converting, zeroing and `state_dict`."""
+"""Makes `nn.Module`'s own methods right for a sharded model: converting, zeroing and `state_dict`."""
 
 from __future__ import annotations
 
@@ -8,25 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from colo_plugin.engine.engine import Engine
 from colo_plugin.params.parameter import ManagedParam, params_of
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.structure import ModelStructure, is_within, lineage
-from colo_plugin.pipeline.relay import relay
+from colo_plugin.params.structure import ModelStructure, lineage
 from colo_plugin.tensor.colo_tensor import ColoTensor
 from colo_plugin.tensor.deferred import unreadable
 
 
 def guard(structure: ModelStructure, params: Sequence[ManagedParam], engine: Engine, patches: Patches) -> None:
     above_layers = {"", *(name for stack in structure.stacks for name in lineage(stack))}
-    main_stack = next(iter(structure.stacks), "")
-    engine.watch(list(structure.modules.values()), patches)
     for name, module in structure.modules.items():
-        if name in above_layers or isinstance(module, nn.Embedding):
-            # Not `forward`, which TRL replaces and peft bypasses.
-            patches.wrap(module, "_call_impl", partial(_call, engine, module, is_within(main_stack, name)))
         if name in above_layers:
             patches.wrap(module, "_apply", partial(_refuse_conversion, params))
             patches.wrap(module, "zero_grad", lambda *_, **__: engine.gradients.clear())
@@ -34,20 +27,6 @@ def guard(structure: ModelStructure, params: Sequence[ManagedParam], engine: Eng
             patches.on_undo(module.register_state_dict_post_hook(_hide_shards).remove)
     hook = structure.root.register_load_state_dict_post_hook(lambda *_: engine.store.refresh(params))
     patches.on_undo(hook.remove)
-
-
-def _call(
-    engine: Engine, module: nn.Module, spans_stages: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    context, pipeline = engine.context, engine.pipeline
-    if context.is_running:
-        return call(*args, **kwargs)
-    if pipeline and spans_stages and pipeline.stages.run is None:
-        with torch.set_grad_enabled(context.state.is_probing and torch.is_grad_enabled()):
-            return relay(pipeline, lambda: _call(engine, module, spans_stages, call, *args, **kwargs))
-    inputs = tree_leaves((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
-    with engine.forward_pass(next((x for x in inputs if isinstance(x, torch.Tensor)), None), module.training):
-        return call(*args, **kwargs)
 
 
 def _refuse_conversion(

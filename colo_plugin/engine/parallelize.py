@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from colo_plugin.config import refuse
+from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
 from colo_plugin.engine.model import ShardedModel, move_buffers
@@ -48,6 +49,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
         mark_boundaries(structure, engine.store, units, linears, patches)
     if engine.pipeline:
         engine.pipeline.stages.add(structure, plan.partition, patches)
+    run_calls_in_engine(structure, engine, patches)
     guard(structure, params, engine, patches)
 
     # Probes change nothing. What they find is applied here.

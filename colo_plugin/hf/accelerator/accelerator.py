@@ -1,28 +1,23 @@
-"""What an `Accelerator` does differently under the plugin. To its user, each model replica looks like one process."""
+"""What an `Accelerator` does differently under the plugin."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import recursively_apply
+from accelerate.state import AcceleratorState
 from torch import nn
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
 
-from colo_plugin.comm.dims import BATCH, ParallelDims, layout_problems
-from colo_plugin.config import Settings, refuse
+from colo_plugin.comm.dims import layout_problems
+from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.hf.accelerator import batches, loop_state
+from colo_plugin.hf.accelerator.replicas import ReplicasAsProcesses
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.planning import LoopDriver
@@ -59,7 +54,7 @@ def _adapter_problems(model: nn.Module) -> list[str]:
     ]
 
 
-class ColoAccelerator(Accelerator):
+class ColoAccelerator(ReplicasAsProcesses):
     """Mixed into an Accelerator that uses the plugin. Each override extends the stock method, or stands for it."""
 
     _colo_is_mixin = True
@@ -100,18 +95,6 @@ class ColoAccelerator(Accelerator):
             loss_scale = LossScale()
         return MixedPrecision(_AUTOCAST_DTYPES.get(self.mixed_precision), loss_scale)
 
-    def _colo_dims(self) -> ParallelDims:
-        settings = self.colo.settings if hasattr(self, "colo") else Settings()
-        return ParallelDims.of(settings, PartialState().num_processes)
-
-    @property
-    def num_processes(self) -> int:
-        return self._colo_dims().dp
-
-    @property
-    def process_index(self) -> int:
-        return self._colo_dims().index(PartialState().process_index, *BATCH)
-
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         for model in (arg for arg in args if isinstance(arg, nn.Module)):
             self.prepare_model(model)
@@ -144,24 +127,6 @@ class ColoAccelerator(Accelerator):
         if prepared is not scheduler:
             self._schedulers[-1] = prepared = ColoScheduler(prepared, self.num_processes)
         return prepared
-
-    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        mesh, config = self.colo.ensure_mesh(), self.dataloader_config  # type: ignore[has-type]
-        is_new = not getattr(data_loader, "_is_accelerate_prepared", False)
-        if is_new and isinstance(data_loader.dataset, IterableDataset) and mesh.batch.size > 1:
-            data_loader = batches.with_counted_stream(data_loader)
-        if not config.even_batches and mesh.batch.size > 1:
-            refuse(["even_batches=False would leave some ranks waiting for a step that others skip. Remove it."])
-        self.dataloader_config = replace(config, dispatch_batches=False)  # dispatching sends to the whole world
-        try:
-            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), mesh.replica)
-        finally:
-            self.dataloader_config = config
-
-    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return batches.share_batches(
-            super().skip_first_batches(dataloader, num_batches), self.colo.ensure_mesh().replica
-        )
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
@@ -214,47 +179,6 @@ class ColoAccelerator(Accelerator):
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         for _, grad in self.colo.ensure_engine().gradients.shards(self._colo_params(parameters)):
             grad.clamp_(-clip_value, clip_value)
-
-    def _colo_replicas(self) -> Any:
-        if self.colo.models:
-            self.colo.ensure_engine().store.finish_forward()  # a replica that reads its logits may still need a weight
-        return self.colo.ensure_mesh().batch
-
-    def gather(self, tensor: Any) -> Any:
-        return batches.gather_rows(tensor, self._colo_replicas())
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        state = self.gradient_state
-        num_rows = (batches.rows_in_last_round(state.active_dataloader) if state.end_of_dataloader else 0) or None
-        values = (
-            input_data.values() if hasattr(input_data, "values") and not torch.is_tensor(input_data) else [input_data]
-        )
-        if not use_gather_object and all(map(torch.is_tensor, tree_leaves(list(values)))):
-            return recursively_apply(lambda rows: rows[:num_rows], self.gather(input_data))
-        replicas = self._colo_replicas().all_gather_object(input_data, "the objects to gather")
-        return input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows]
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        def combine(value: torch.Tensor) -> torch.Tensor:
-            everyone = self.gather(value.unsqueeze(0))
-            if reduction == "max":
-                return everyone.amax(0)
-            return everyone.sum(0) / len(everyone) if reduction == "mean" else everyone.sum(0)
-
-        return recursively_apply(combine, tensor, error_on_other_type=True)
-
-    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
-        return batches.pad_to_longest(tensor, self._colo_replicas(), dim, pad_index, pad_first)
-
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
-        batch = self.colo.ensure_mesh().batch
-        replicas = SimpleNamespace(num_processes=batch.size, process_index=batch.index, device=self.device)
-        return PartialState.split_between_processes(replicas, inputs, apply_padding)
-
-    def check_trigger(self) -> bool:
-        """Any one rank may have set it, not only a whole replica."""
-        is_set, self.flag_tensor = bool(self.flag_tensor), None  # type: ignore[has-type]
-        return bool(self.colo.ensure_mesh().world.all_reduce_max([is_set], "the trigger")[0])
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
         """Whole, on the main process's host. Every rank calls it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +19,8 @@ from colo_plugin.hf.planning import TrainerDriver
 from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
 from colo_plugin.hf.trainer import trl_support
 from colo_plugin.hf.trainer.announcement import announce
-from colo_plugin.hf.trainer.checkpointing import Checkpointing
 from colo_plugin.hf.trainer.memory_callback import MemoryCallback
+from colo_plugin.hf.trainer.runs import Runs
 from colo_plugin.hf.trainer.stop_signal import StopSignal
 
 logger = logging.getLogger("colo_plugin")
@@ -47,14 +46,11 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
         yield "train_sampling_strategy='batch_rebalance' gives each rank its own batch. Use 'group_by_length'."
 
 
-class ColoTrainer(Checkpointing, Trainer):
+class ColoTrainer(Runs, Trainer):
     """Mixed into a Trainer that uses the plugin, just above the library's class, so a subclass's methods run first."""
 
     _colo_is_mixin = True
     _colo_plugin: Any
-
-    optimizer: Any
-    lr_scheduler: Any
 
     def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
         was_reset, given = connect_cpu_ranks(), (*args, *kwargs.values())
@@ -87,24 +83,6 @@ class ColoTrainer(Checkpointing, Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Each rank later moves only its own part."""
-
-    def call_model_init(self, trial: Any = None) -> nn.Module:
-        self.colo.forget_models()
-        return super().call_model_init(trial)
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self.optimizer is not None
-            and getattr(self.optimizer, "sharded", None)
-            and self.model not in self.colo.models
-        ):
-            self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
-        self._colo_check_folder()
-        self._colo_microbatches = []
-        with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
-            return super().train(*args, **kwargs)
-
-    train.__signature__ = inspect.signature(Trainer.train)  # type: ignore[attr-defined]
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
