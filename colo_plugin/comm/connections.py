@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from colo_plugin.comm.deadlock import DeadlockDetector
 from colo_plugin.comm.group import Channel, Group, world_rank, world_size
 from colo_plugin.comm.interface import on_nccl_interface
 from colo_plugin.comm.watchdog import Ring, Watchdog
@@ -65,10 +66,15 @@ class Connections:
     def __init__(self) -> None:
         self.entries: dict[tuple[Rows, torch.device, timedelta], _Entry] = {}
         self.watchdog = Watchdog(_make_ring())
+        self.detector = DeadlockDetector(self._count_started) if world_size() > 1 else None
         if world_size() > 1:
             # A gloo thread takes the GIL to free the last collective's tensors, which aborts Python once it is
             # shutting down. Destroying the groups would join the threads, but could hang after a failure.
             atexit.register(time.sleep, _SECONDS_AT_EXIT)
+
+    def _count_started(self) -> dict[str, int]:
+        channels = [entry.channel for entry in list(self.entries.values())]
+        return {channel.name: channel.num_started for channel in channels if channel.name}
 
     def open(self, name: str, rows: Sequence[Sequence[int]], device: torch.device, timeout: timedelta) -> Group | None:
         """The group of this rank's row, or `None` if it is in none."""
@@ -78,7 +84,9 @@ class Connections:
         key = (tuple(map(tuple, rows)), device, timeout)
         is_new = key not in self.entries
         if is_new:
-            self.entries[key] = _Entry(_connect(rows, timeout))
+            assert self.detector is not None
+            with self.detector.during("connecting"):  # which may take long, and is no deadlock
+                self.entries[key] = _Entry(_connect(rows, timeout, self.detector))
         if mine is None:
             return None
         group = Group(name, mine, self.entries[key].channel)
@@ -99,13 +107,13 @@ class Connections:
                     dist.destroy_process_group(handle)
 
 
-def _connect(rows: Sequence[Sequence[int]], timeout: timedelta) -> Channel:
+def _connect(rows: Sequence[Sequence[int]], timeout: timedelta, detector: DeadlockDetector) -> Channel:
     mine = Channel()
     with _making_groups():
         for ranks in rows:
-            channel = Channel(dist.new_group(ranks, timeout), dist.new_group(ranks, timeout, backend="gloo"))
+            device, host = dist.new_group(ranks, timeout), dist.new_group(ranks, timeout, backend="gloo")
             if world_rank() in ranks:
-                mine = channel
+                mine = Channel(device, host, name=host.group_name, detector=detector)
     return mine
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -15,14 +16,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from colo_plugin.comm import deadlock
 from colo_plugin.comm import window as windows
-from colo_plugin.comm.window import Window
+from colo_plugin.comm.deadlock import DeadlockDetector, OutOfStep
+from colo_plugin.comm.window import Window, other_operation
 
 T = TypeVar("T")
 Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
 COMBINE: dict[Any, Callable[..., torch.Tensor]] = {SUM: torch.add, MAX: torch.maximum}
 _ARRIVAL_TAG = 1
+_FIRST_VALUES = 510  # over gloo every decision starts with this many, since it aborts on tensors of unequal size
+_CALL_IT_EVERYWHERE = "Call it on all ranks, outside any `if is_main_process:`, or call gather_model(model) first."
 
 
 def world_rank() -> int:
@@ -34,7 +39,7 @@ def world_size() -> int:
 
 
 class CommunicationError(RuntimeError):
-    """A peer died, or did not answer in time."""
+    """A peer died, did not answer in time, or went on to another call."""
 
 
 class Pending:
@@ -64,10 +69,17 @@ class Channel:
     host: dist.ProcessGroup | None = None  # gloo, so that a decision never stalls a GPU
     window: Window | None = None  # inside one machine, collectives on host tensors take this instead
     slot_bytes: int = 0  # the widest window that was tried
+    name: str = ""  # the same on all of its ranks
+    detector: DeadlockDetector | None = None
+    num_started: int = 0  # collectives on tensors since the last decision
 
 
 class Group:
-    """A set of ranks in one role, such as tensor parallelism. A failed wait names the role and the operation."""
+    """A set of ranks in one role, such as tensor parallelism. A failed wait names the role and the operation.
+
+    A decision is a collective on Python values. Its `about` must be the same text on all the ranks: they compare it,
+    and how many collectives on tensors each has started, so a call that some ranks skip never pairs with their next.
+    """
 
     def __init__(self, name: str, ranks: Sequence[int], channel: Channel | None = None) -> None:
         self.name = name
@@ -104,7 +116,7 @@ class Group:
         try:
             if folder := self.broadcast_object(name, about):
                 with suppress(OSError):  # as on another machine
-                    window = Window(Path(folder), self.size, self.index, slot_bytes, timeout)
+                    window = Window(Path(folder), self.size, self.index, slot_bytes, timeout, self.channel.detector)
             if not self.any(window is None, about) and window:
                 window.connect()
                 self.barrier(about)
@@ -115,19 +127,28 @@ class Group:
 
     def on_host(self) -> Group:
         """The same ranks, with tensors too on the host's channel."""
-        return Group(self.name, self.ranks, Channel(self.channel.host, self.channel.host))
+        return Group(
+            self.name, self.ranks, Channel(self.channel.host, self.channel.host, detector=self.channel.detector)
+        )
 
     @contextmanager
     def waiting_for(self, operation: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start, detector = time.perf_counter(), self.channel.detector
         try:
-            yield
+            with detector.during(operation) if detector else nullcontext():
+                yield
         except RuntimeError as error:
-            raise CommunicationError(
-                f"Rank {world_rank()} waited for {operation} in the {self.name} group {list(self.ranks)}, "
-                f"and a peer died or stopped answering: {error}"
-            ) from error
+            raise CommunicationError(self._explain(operation, error)) from error
         self.seconds_waited += time.perf_counter() - start
+
+    def _explain(self, operation: str, error: RuntimeError) -> str:
+        waited = f"Rank {world_rank()} waited for {operation} in the {self.name} group {list(self.ranks)}"
+        if isinstance(error, OutOfStep):
+            return f"{waited}. That needs every rank of the group, but {error}. {_CALL_IT_EVERYWHERE}"
+        message = f"{waited}, and a peer died or stopped answering: {error}"
+        if "timed out" in str(error).lower():
+            return message
+        return f"{message}\nIf the peer only reached its script's end: this needs every rank. {_CALL_IT_EVERYWHERE}"
 
     def exchange(
         self, sends: Sequence[Transfer], receives: Sequence[Transfer], name: str = "a send or receive"
@@ -143,19 +164,17 @@ class Group:
     ) -> Pending:
         if self.size == 1:
             return Pending(self, name)
+        self.channel.num_started += 1
         window = self.channel.window if tensor.is_cpu and tensor.is_contiguous() else None
         with self.waiting_for(name):
             return Pending(self, name, [by_window(window) if window else by_backend()])
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = SUM) -> Pending:
-        return self._all_reduce(tensor, op, self.channel.device, "an all-reduce")
-
-    def _all_reduce(self, tensor: torch.Tensor, op: Any, handle: Any, name: str) -> Pending:
         return self._start(
-            name,
+            "an all-reduce",
             tensor,
             lambda window: window.all_reduce(tensor, COMBINE[op]),
-            lambda: dist.all_reduce(tensor, op, handle, async_op=True),
+            lambda: dist.all_reduce(tensor, op, self.channel.device, async_op=True),
         )
 
     def local_shard(self, flat: torch.Tensor) -> torch.Tensor:
@@ -183,6 +202,7 @@ class Group:
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         if self.size > 1:
+            self.channel.num_started += 1
             with self.waiting_for("a broadcast"):
                 dist.broadcast(tensor, self.ranks[source], self.channel.device)
         return tensor
@@ -191,9 +211,53 @@ class Group:
         """Each value's maximum over the ranks."""
         if self.size == 1:
             return list(values)
-        mine = torch.tensor(values, dtype=torch.int64)
-        self._all_reduce(mine, MAX, self.channel.host, f"agreement on {about}").wait()
-        return mine.tolist()
+        return self._decide(values, about, f"agreement on {about}")
+
+    def require_all(self, call: str) -> None:
+        """Start a call that needs every rank of the group. It is one small message on the host.
+
+        It waits for a rank that is at its own work. It raises if a rank is in another call or has exited, or if all
+        ranks wait for each other.
+        """
+        if self.size > 1:
+            self._decide([], call, call)
+
+    def _decide(self, values: Sequence[int], subject: str, operation: str) -> list[int]:
+        channel = self.channel
+        label = f"{subject[:120]}\n{channel.num_started}"
+        try:
+            with self.waiting_for(operation):
+                if channel.window is None:
+                    return self._decide_over_gloo(values, label)
+                mine = torch.tensor([0, *values], dtype=torch.int64, device="cpu")
+                channel.window.all_reduce(mine, torch.maximum, label).wait()
+                return mine.tolist()[1:]
+        finally:
+            channel.num_started = 0
+
+    def _decide_over_gloo(self, values: Sequence[int], label: str) -> list[int]:
+        host = self.channel.host
+        checksum = zlib.crc32(f"{label} {len(values)}".encode())
+        mine = torch.zeros(2 + max(len(values), _FIRST_VALUES), dtype=torch.int64, device="cpu")
+        mine[: 2 + len(values)] = torch.tensor([checksum, -checksum, *values], device="cpu")
+        first, rest = mine[: 2 + _FIRST_VALUES], mine[2 + _FIRST_VALUES :]
+        self._wait_for_arrival(dist.all_reduce(first, MAX, host, async_op=True))
+        if first[0] != -first[1]:
+            labels = [label] * self.size
+            dist.all_gather_object(labels, label, host)
+            raise other_operation(label, next((theirs for theirs in labels if theirs != label), label))
+        if rest.numel():
+            dist.all_reduce(rest, MAX, host)
+        return mine[2 : 2 + len(values)].tolist()
+
+    def _wait_for_arrival(self, work: Any) -> None:
+        while not work.is_completed():
+            with suppress(RuntimeError):  # a real failure is raised again below
+                work.wait(timedelta(seconds=deadlock.SAMPLE_SECONDS))
+                return
+            if self.channel.detector and not work.is_completed():
+                self.channel.detector.check()
+        work.wait()
 
     def any(self, flag: bool, about: str) -> bool:
         return bool(self.all_reduce_max([flag], about)[0])
@@ -217,14 +281,19 @@ class Group:
         """One rank's Python value, on all of them."""
         box = [value]
         if self.size > 1:
+            self.require_all(about)
             with self.waiting_for(about):
                 dist.broadcast_object_list(box, self.ranks[source], self.channel.host)
         return value if self.index == source else box[0]
 
     def all_gather_object(self, value: T, about: str) -> list[T]:
         """Every rank's Python value, on all of them."""
+        return self._all_gather_object(value, about, about)
+
+    def _all_gather_object(self, value: T, subject: str, about: str) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
+            self._decide([], subject, about)
             with self.waiting_for(about):
                 dist.all_gather_object(values, value, self.channel.host)
         return values
@@ -232,11 +301,12 @@ class Group:
     @contextmanager
     def failing_together(self, about: str) -> Iterator[None]:
         """Run a block with no collectives in it. If it raises on any rank, it raises on all, with that cause."""
+        subject = "a step that the ranks take together"  # `about` may name a rank's own folder
         try:
             yield
         except Exception as error:
-            self.all_gather_object(f"{type(error).__name__}: {error}", about)
+            self._all_gather_object(f"{type(error).__name__}: {error}", subject, about)
             raise
-        for index, cause in enumerate(self.all_gather_object("", about)):
+        for index, cause in enumerate(self._all_gather_object("", subject, about)):
             if cause:
                 raise RuntimeError(f"Rank {self.ranks[index]} failed while {about}. {cause}")

@@ -17,10 +17,23 @@ from pathlib import Path
 
 import torch
 
+from colo_plugin.comm import deadlock
+from colo_plugin.comm.deadlock import DeadlockDetector, OutOfStep
+
 Absorb = Callable[[slice, list[torch.Tensor]], None]  # a stretch of the elements, and each rank's values for it
 SHARED_MEMORY = "/dev/shm"
 SPIN_SECONDS = 0.003  # waking a sleeping process takes longer than most waits
-_NOTICE = struct.Struct("qq")
+_NOTICE = struct.Struct("qq496s")  # rows, bytes and a label. A pipe passes 512 bytes in one piece.
+
+
+def other_operation(mine: str, theirs: str) -> OutOfStep:
+    """A decision's label is its subject, a line break, and the number of collectives since the last one."""
+    (my_subject, _, my_count), (subject, _, count) = mine.rpartition("\n"), theirs.rpartition("\n")
+    if subject and subject != my_subject:
+        return OutOfStep(f"a peer is in {subject}")
+    if subject and count != my_count:
+        return OutOfStep("some of them ran a part of the model, or another collective, that the others left out")
+    return OutOfStep("a peer is in another operation, or its tensor has another size")
 
 
 class Window:
@@ -30,12 +43,15 @@ class Window:
     in between, and so has finished reading.
     """
 
-    def __init__(self, folder: Path, size: int, index: int, slot_bytes: int, timeout: float) -> None:
+    def __init__(
+        self, folder: Path, size: int, index: int, slot_bytes: int, timeout: float, detector: DeadlockDetector | None
+    ) -> None:
         self.folder = folder
         self.size = size
         self.index = index
         self.slot_bytes = slot_bytes
         self.timeout = timeout
+        self.detector = detector
         self.peers = [peer for peer in range(size) if peer != index]
         with open(folder / "slots", "a+b") as file:
             os.posix_fallocate(file.fileno(), 0, 2 * size * slot_bytes)  # a full disk fails here, not at a write
@@ -58,7 +74,8 @@ class Window:
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
 
-    def all_reduce(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> Window:
+    def all_reduce(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor], label: str = "") -> Window:
+        """It fails unless all the ranks give the same `label`."""
         flat = tensor.data.view(-1)
 
         def absorb(block: slice, values: list[torch.Tensor]) -> None:
@@ -66,7 +83,7 @@ class Window:
             for value in values[2:]:
                 combine(total, value, out=total)
 
-        return self._trade([flat], absorb)
+        return self._trade([flat], absorb, label)
 
     def reduce_scatter(self, flat: torch.Tensor) -> Window:
         parts = flat.data.view(self.size, -1).unbind()
@@ -91,15 +108,15 @@ class Window:
             self.unfinished = None
             finish()
 
-    def _trade(self, rows: Sequence[torch.Tensor], absorb: Absorb) -> Window:
+    def _trade(self, rows: Sequence[torch.Tensor], absorb: Absorb, label: str = "") -> Window:
         """`rows` has one row for all the ranks, or one for each. The last block is absorbed at `wait`."""
         length, width = len(rows[0]), self.slot_bytes // rows[0].itemsize // len(rows)
         for start in range(0, length, width):
             self.wait()
-            self._post(rows, slice(start, min(start + width, length)), width, absorb)
+            self._post(rows, slice(start, min(start + width, length)), width, absorb, label)
         return self
 
-    def _post(self, rows: Sequence[torch.Tensor], block: slice, width: int, absorb: Absorb) -> None:
+    def _post(self, rows: Sequence[torch.Tensor], block: slice, width: int, absorb: Absorb, label: str) -> None:
         self.turn ^= 1
         dtype, count, is_for_all = rows[0].dtype, block.stop - block.start, len(rows) == 1
         if (self.turn, dtype) not in self._views:
@@ -109,7 +126,7 @@ class Window:
             # Not a torch operation, or an emulated device would count the slot as its own memory.
             target = slots[self.index].data_ptr() + row * width * itemsize
             ctypes.memmove(target, rows[row].data_ptr() + block.start * itemsize, count * itemsize)
-        notice = _NOTICE.pack(len(rows), rows[0].nbytes)
+        notice = _NOTICE.pack(len(rows), rows[0].nbytes, label.encode())
         for outbox in self.outboxes:
             try:
                 os.write(outbox, notice)
@@ -117,8 +134,9 @@ class Window:
                 raise RuntimeError("its connection closed") from None
 
         def finish() -> None:
-            if any(self._read(inbox) != notice for inbox in self.inboxes):
-                raise RuntimeError("it is in another operation, or its tensor has another size")
+            for theirs in [self._read(inbox) for inbox in self.inboxes]:
+                if theirs != notice:
+                    raise other_operation(label, _NOTICE.unpack(theirs)[-1].rstrip(b"\0").decode(errors="replace"))
             offset = 0 if is_for_all else self.index * width
             absorb(block, [slot[offset : offset + count] for slot in slots])
 
@@ -129,8 +147,11 @@ class Window:
         poll.register(inbox, select.POLLIN)
         while not poll.poll(0) and time.monotonic() < sleep_at:
             os.sched_yield()
-        if not poll.poll(min(self.timeout * 1000, 2**31 - 1)):
-            raise RuntimeError(f"timed out after {self.timeout:g} s")
+        while not poll.poll(min(self.timeout, deadlock.SAMPLE_SECONDS) * 1000):
+            if time.monotonic() > sleep_at + self.timeout - SPIN_SECONDS:
+                raise RuntimeError(f"timed out after {self.timeout:g} s")
+            if self.detector:
+                self.detector.check()
         if notice := os.read(inbox, _NOTICE.size):
             return notice
         raise RuntimeError("its connection closed")
