@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
 from torch import nn
 
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf.accelerator import batches, loop_state
+from colo_plugin.hf.accelerator import batches, ddp, loop_state
 from colo_plugin.hf.accelerator.replicas import ReplicasAsProcesses
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.models import saving
@@ -54,6 +57,18 @@ def _adapter_problems(model: nn.Module) -> list[str]:
     ]
 
 
+def _refuse_local_step(reference: weakref.ref[ColoAccelerator], *_: Any) -> None:
+    accelerator = reference()
+    if accelerator is None or not accelerator.colo_unsynced or accelerator.num_processes == 1:
+        return
+    trained = (model for model in accelerator.colo.models if any(p.requires_grad for p in model.parameters()))
+    if accelerator.colo_unsynced.issuperset(map(id, trained)):
+        refuse([
+            "An optimizer step inside no_sync, as under LocalSGD, would update each replica by its own gradient. "
+            "The plugin keeps the replicas equal. Step outside no_sync, and use gradient accumulation to talk less."
+        ])  # fmt: skip
+
+
 class ColoAccelerator(ReplicasAsProcesses):
     """Mixed into an Accelerator that uses the plugin. Each override extends the stock method, or stands for it."""
 
@@ -76,6 +91,7 @@ class ColoAccelerator(ReplicasAsProcesses):
         self.colo = Session(plugin._settings, problems, self.device, self._colo_take_precision(), driver)
         self.colo_captured: list[torch.Tensor] | None = None
         self.colo_loss_code: object = None
+        self.colo_unsynced: set[int] = set()  # the ids of the models that are inside `no_sync`
         if not is_driven:
             refuse(self.colo.problems())
 
@@ -97,10 +113,14 @@ class ColoAccelerator(ReplicasAsProcesses):
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         for model in (arg for arg in args if isinstance(arg, nn.Module)):
-            self.prepare_model(model)
+            self.prepare_model(model)  # before the loaders and the optimizer, which need the layout
         return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        given, model = model, ddp.unwrap(model)
+        stock_wraps = self.distributed_type != DistributedType.NO and not evaluation_mode
+        if stock_wraps:
+            refuse(ddp.handler_problems(self.ddp_handler))
         if model not in self.colo.models:
             refuse(_adapter_problems(model))
             if evaluation_mode and not self.colo.driver.trains(model):
@@ -111,10 +131,14 @@ class ColoAccelerator(ReplicasAsProcesses):
             super().prepare_model(model, device_placement=False, evaluation_mode=True)
         if model not in self._models:
             self._models.append(model)
-        return model
+        return ddp.wrap(model, self.colo_unsynced) if stock_wraps else given
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return super().unwrap_model(ddp.unwrap(model), *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ColoOptimizer:
         if not isinstance(optimizer, ColoOptimizer):
+            optimizer.register_step_pre_hook(partial(_refuse_local_step, weakref.ref(self)))
             optimizer = ColoOptimizer(optimizer, self.colo.ensure_engine())
         elif optimizer.sharded.engine is not self.colo.engine:
             refuse(["This optimizer belongs to a model that was gathered or replaced. Make a new optimizer."])
@@ -134,12 +158,18 @@ class ColoAccelerator(ReplicasAsProcesses):
         with super().accumulate(*models), engine.device.scoring() if engine else nullcontext():
             yield
 
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        if not (self.even_batches if even_batches is None else even_batches) and self.num_processes > 1:
+            refuse(["join_uneven_inputs cannot stand in for a replica that has run out of batches. Keep even_batches."])
+        yield
+
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         loss = loss / self.gradient_accumulation_steps
         if self.colo_captured is not None:
             self.colo_captured.append(loss)
         else:
-            self.colo.ensure_engine().backward(loss, self.sync_gradients, **kwargs)
+            self.colo.ensure_engine().backward(loss, self.sync_gradients and not self.colo_unsynced, **kwargs)
 
     def pipeline_step(self, loss_of: Callable[[Any], torch.Tensor], microbatches: Sequence[Any]) -> torch.Tensor:
         """Run one step's microbatches forward and backward, under any layout. The gradient is that of the sum of

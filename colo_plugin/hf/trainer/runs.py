@@ -32,6 +32,7 @@ class Runs(Checkpointing):
             and self.model not in self.colo.models
         ):
             self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
+        self.model_wrapped = self.model  # or the stock method would take it for prepared
         self._colo_check_folder()
         self._colo_microbatches = []
         with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
