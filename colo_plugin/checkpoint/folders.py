@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from colo_plugin.checkpoint.locks import locked
 from colo_plugin.comm.group import Group
 from colo_plugin.config import refuse
 
 STAGING = ".colo-staging"
 SECONDS_TO_APPEAR = 10.0  # network file systems show a new file late
+_SAVE = "save-"
 _REPLACED = "replaced-"
+_IN_USE = "in-use.lock"  # shared by all jobs that have a draft here
+_RENAMING = "renaming.lock"
 _SEALED, _MOVING = ".colo-sealed", ".colo-moving"
 
 
@@ -29,90 +34,112 @@ def _flush_to_disk(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def _clear(*leftovers: Path) -> None:
-    """Other jobs may be saving next to this one, so their drafts stay."""
-    for path in leftovers:
-        shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        leftovers[0].parent.rmdir()
-
-
-def restore(folder: Path) -> None:
-    """A save that was killed between its two renames gets its old folder back."""
-    old = folder.parent / STAGING / (_REPLACED + folder.name)
-    if old.exists() and not folder.exists():
-        old.rename(folder)
+def _clear_leftovers(staging: Path, names: str, scratches: str) -> None:
+    """Of killed saves that match the patterns. One that was killed between its two renames gets its old folder back."""
+    with locked(staging / _IN_USE) as lock:
+        if not lock.make_exclusive():
+            return
+        for old in [*staging.glob(f"{_REPLACED}{names}"), *staging.glob(f"*/{_REPLACED}{names}")]:
+            folder = staging.parent / old.name.removeprefix(_REPLACED)
+            if not folder.exists():
+                old.rename(folder)
+        (staging / _RENAMING).unlink(missing_ok=True)
+        for scratch in filter(Path.is_dir, list(staging.glob(scratches))):
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def recover(parent: Path) -> None:
-    """Clear away all interrupted saves, in a folder that only this job writes to."""
-    for old in (parent / STAGING).glob(f"{_REPLACED}*"):
-        restore(parent / old.name.removeprefix(_REPLACED))
-    shutil.rmtree(parent / STAGING, ignore_errors=True)
+    """Clear away all interrupted saves, unless another job is saving here now."""
+    if (parent / STAGING).exists():
+        _clear_leftovers(parent / STAGING, "*", "*")
+
+
+@contextmanager
+def _scratch(parent: Path, name: str) -> Iterator[Path]:
+    """A hidden folder in `parent` that no other job uses or clears."""
+    staging = parent / STAGING
+    if staging.exists():
+        _clear_leftovers(staging, glob.escape(name), f"{_SAVE}{glob.escape(name)}.*")
+    with locked(staging / _IN_USE):
+        scratch = staging / f"{_SAVE}{name}.{uuid.uuid4().hex[:12]}"
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, this gives the room back
 
 
 def discard(folder: Path) -> None:
     """Delete a folder without ever showing half of it."""
-    hidden = folder.parent / STAGING / f"discarded-{folder.name}"
-    hidden.parent.mkdir(exist_ok=True)
-    _clear(folder.rename(hidden))
+    with _scratch(folder.parent, folder.name) as scratch, suppress(FileNotFoundError):  # another job was first
+        folder.rename(scratch / f"discarded-{folder.name}")
 
 
 @contextmanager
-def _drafting(draft: Path, target: Path, world: Group) -> Iterator[None]:
-    with world.failing_together(f"starting {target}"):
-        if world.index == 0:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-    with world.failing_together(f"starting {target}"):
-        if not _appears(draft):
-            raise FileNotFoundError(f"This rank does not share {draft.parent.parent} with rank 0. Use a shared folder.")
-    try:
-        yield
-        world.all_reduce_max([0], f"every rank having written {target}")
-    except Exception:
-        if world.index == 0:
-            _clear(draft)  # on a full disk, this gives the room back
-        raise
+def _drafting(parent: Path, target: Path, world: Group) -> Iterator[Path]:
+    with ExitStack() as stack:
+        scratch = parent
+        with world.failing_together(f"starting {target}"):
+            if world.index == 0:
+                scratch = stack.enter_context(_scratch(parent, target.name))
+                (scratch / target.name).mkdir()
+        draft = parent / STAGING / world.broadcast_object(scratch.name, "the checkpoint's draft") / target.name
+        with world.failing_together(f"starting {target}"):
+            if not _appears(draft):
+                raise FileNotFoundError(f"This rank does not share {parent} with rank 0. Use a shared folder.")
+        yield draft
 
 
 @contextmanager
 def staged(folder: Path, world: Group) -> Iterator[Path]:
     """All ranks write into the given folder, which becomes `folder` once all of them have succeeded."""
-    draft = folder.parent / STAGING / folder.name
-    old = draft.with_name(_REPLACED + folder.name)
-    with _drafting(draft, folder, world):
+    with ExitStack() as stack:
+        draft = stack.enter_context(_drafting(folder.parent, folder, world))
         yield draft
-    with world.failing_together(f"finishing {folder}"):
-        if world.index == 0:
-            _flush_to_disk(*draft.rglob("*"), draft)
-            if folder.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                folder.rename(old)
+        world.barrier("every rank having written the checkpoint")
+        with world.failing_together(f"finishing {folder}"), stack:
+            if world.index == 0:
+                _flush_to_disk(*draft.rglob("*"), draft)
+                _replace(folder, draft)
+                _flush_to_disk(folder.parent)
+
+
+def _replace(folder: Path, draft: Path) -> None:
+    old = draft.with_name(_REPLACED + folder.name)
+    with locked(folder.parent / STAGING / _RENAMING, is_exclusive=True):
+        with suppress(FileNotFoundError):
+            folder.rename(old)
+        try:
             draft.rename(folder)
-            _flush_to_disk(folder.parent)
-            _clear(old)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
 
 
 @contextmanager
 def staged_within(folder: Path, replaces: str, world: Group) -> Iterator[Path]:
     """The same for a folder that must stay, with its other files. Entries that match `replaces` go."""
-    draft = folder / STAGING / "draft"
-    with world.failing_together(f"starting {folder}"):
-        if world.index == 0:
-            finish_moving(folder, replaces)
-    with _drafting(draft, folder, world):
+    with ExitStack() as stack:
+        draft = stack.enter_context(_drafting(folder, folder.resolve(), world))
         yield draft
-    with world.failing_together(f"finishing {folder}"):
-        if world.index == 0:
-            _flush_to_disk(*draft.rglob("*"), draft)
-            draft.rename(folder / _SEALED)
-            _clear(draft)
-            finish_moving(folder, replaces)
+        world.barrier("every rank having written the checkpoint")
+        with world.failing_together(f"finishing {folder}"), stack:
+            if world.index == 0:
+                _flush_to_disk(*draft.rglob("*"), draft)
+                with locked(folder / STAGING / _RENAMING, is_exclusive=True):
+                    _move_in(folder, replaces)
+                    draft.rename(folder / _SEALED)
+                    _move_in(folder, replaces)
 
 
 def finish_moving(folder: Path, replaces: str) -> None:
-    """Once a draft is sealed it is the checkpoint. After a kill, calling this again goes on where it stopped."""
+    """Once a draft is sealed it is the checkpoint. After a kill, this goes on where the save stopped."""
+    if (folder / _SEALED).exists() or (folder / _MOVING).exists():
+        with locked(folder / STAGING / _RENAMING, is_exclusive=True):
+            _move_in(folder, replaces)
+
+
+def _move_in(folder: Path, replaces: str) -> None:
     sealed, moving = folder / _SEALED, folder / _MOVING
     if sealed.exists():
         _flush_to_disk(folder)

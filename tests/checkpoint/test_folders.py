@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -81,3 +82,38 @@ def test_a_save_leaves_the_draft_of_a_neighbouring_job_alone(tmp_path):
         fill(draft, OLD)
         replace(tmp_path / "ours")
     assert (read(tmp_path / "theirs"), read(tmp_path / "ours")) == (OLD, NEW)
+
+
+def test_a_job_that_starts_or_saves_under_the_same_name_leaves_a_running_save_alone(tmp_path):
+    folder = tmp_path / "checkpoint-1"
+    with folders.staged(folder, WORLD) as draft:
+        fill(draft, OLD)
+        assert not is_killed_at(-1, lambda: (folders.recover(tmp_path), replace(folder)))
+        assert read(folder) == NEW
+    assert read(folder) == OLD
+    with folders.staged_within(folder, "state-.", WORLD) as draft:
+        fill(draft, OLD)
+        assert not is_killed_at(-1, lambda: replace_within(folder))
+    assert read(folder) == OLD and not list(tmp_path.rglob(".colo*"))
+
+
+def test_jobs_that_save_and_delete_in_one_folder_at_once_all_succeed(tmp_path):
+    def job():
+        for _ in range(20):
+            folders.recover(tmp_path)
+            replace(tmp_path / "checkpoint-1")
+            folders.discard(tmp_path / "checkpoint-1")
+            replace(tmp_path / "checkpoint-2")
+
+    with ThreadPoolExecutor() as pool:
+        for future in [pool.submit(job) for _ in range(3)]:
+            future.result()
+    assert read(tmp_path / "checkpoint-2") == NEW
+
+
+def test_what_an_earlier_release_left_is_put_back_or_cleared(tmp_path):
+    (tmp_path / folders.STAGING).mkdir()
+    fill(tmp_path / folders.STAGING / "replaced-checkpoint-1", OLD)
+    fill(tmp_path / folders.STAGING / "checkpoint-1", NEW)
+    folders.recover(tmp_path)
+    assert [(path.name, read(path)) for path in tmp_path.iterdir()] == [("checkpoint-1", OLD)]

@@ -28,6 +28,12 @@ def _rng_name(rank: int, num_ranks: int) -> str:
     return f"rng_state_{rank}.pth" if num_ranks > 1 else "rng_state.pth"
 
 
+def _holds_only_the_model(folder: Path) -> bool:
+    """As `save_only_model` leaves it. A checkpoint that lacks just some of these files is damaged."""
+    patterns = ("colo_optimizer*", OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth")
+    return not any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 class Checkpointing(Trainer):
     """A checkpoint is written under a hidden name by all the ranks, and renamed once it is whole."""
 
@@ -149,6 +155,13 @@ class Checkpointing(Trainer):
         if checkpoint is None:
             return
         folder, gradients = Path(checkpoint), self.colo.ensure_engine().gradients
+        if _holds_only_the_model(folder):
+            if self.is_world_process_zero():
+                logger.warning(
+                    f"[colo] {folder} holds only the model (save_only_model). As on the stock Trainer, the step count "
+                    "and the data go on, and the optimizer and the learning-rate schedule start afresh."
+                )
+            return
         about = self.optimizer.sharded.load(folder, OPTIMIZER_NAME)
         self.lr_scheduler.load_state_dict(files.read_torch(folder / SCHEDULER_NAME))
         self._colo_num_saved_ranks = about.get("num_ranks")
@@ -167,7 +180,7 @@ class Checkpointing(Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The stock method skips a missing file in silence. On another number of ranks, all take the first one's."""
-        if checkpoint is None:
+        if checkpoint is None or _holds_only_the_model(Path(checkpoint)):
             return
         folder, world = Path(checkpoint), self.colo.ensure_mesh().world
         num_saved = self._colo_num_saved_ranks or max(len(list(folder.glob("rng_state_*.pth"))), 1)
@@ -175,8 +188,16 @@ class Checkpointing(Trainer):
         with world.failing_together(f"opening {folder}"), safe_globals():
             files.read_torch(path)
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.copyfile(path, Path(scratch, _rng_name(world.index, world.size)))
+            shutil.copyfile(path, Path(scratch, _rng_name(self.args.process_index, self.args.world_size)))
             super()._load_rng_state(scratch)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The stock method names the file by the replica, whose ranks each have a state of their own."""
+        world = self.colo.ensure_mesh().world
+        with world.failing_together(f"writing {output_dir}"), tempfile.TemporaryDirectory(dir=output_dir) as scratch:
+            super()._save_rng_state(scratch)
+            (path,) = Path(scratch).iterdir()
+            path.rename(Path(output_dir, _rng_name(world.index, world.size)))
 
     def _colo_stock_batch(self, folder: Path) -> int | None:
         """A stock checkpoint does not say, but its share of an epoch does."""
