@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.tensor.deferred import Deferred, realize
 from colo_plugin.tensor.operations import METADATA, operation_name
+from colo_plugin.tensor.source_file import source_file_of
 
 aten = torch.ops.aten
 Make = Callable[[], torch.Tensor]
@@ -27,11 +29,36 @@ _VIEWS = {
 _COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
 
 
+class _Stored:
+    """A tensor in its file."""
+
+    def __init__(self, mapped: torch.Tensor) -> None:
+        self.mapped = mapped
+        self.file = source_file_of(mapped)
+        self.was_viewed = False
+
+    def check(self) -> None:
+        if self.file is not None:
+            self.file.check()
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        self.check()  # reading a truncated file would end the process
+        values = self.mapped.to(dtype)
+        self.check()
+        return values
+
+    def sample(self) -> int:
+        self.check()
+        return zlib.crc32(self.mapped.reshape(-1)[:1024].view(torch.uint8).numpy().data)
+
+
 class _Source:
     """The values behind a tensor and its aliases. `make` always gives the same; edits go to `pinned`."""
 
-    def __init__(self, make: Make, mapped: torch.Tensor | None = None) -> None:
-        self.make, self.mapped = make, mapped  # `mapped` is the file's own tensor, if at most one cast is pending
+    def __init__(self, make: Make, origin: _Stored, mapped: torch.Tensor | None = None) -> None:
+        self.make = make
+        self.origin = origin  # of a merged weight, its first part
+        self.mapped = mapped  # the file's own tensor, if at most one cast is pending
         self.pinned: torch.Tensor | None = None
         self.is_lent = False
 
@@ -41,8 +68,10 @@ class _Source:
     def pin(self) -> torch.Tensor:
         if self.pinned is None:
             with torch.inference_mode(False), torch.no_grad():
-                # An edit in the mapped pages would show in the copies that are still pending.
-                self.pinned, self.mapped = self.make().clone() if self.is_lent else self.make(), None
+                values = self.make()
+                # An edit would show in the copies that are still pending, and a change of the file in the weight.
+                is_shared = self.is_lent or values is self.origin.mapped
+                self.pinned, self.mapped = values.clone() if is_shared else values, None
         return self.pinned
 
     def lend(self) -> Make:
@@ -53,7 +82,10 @@ class _Source:
 
 class _View(_Source):
     def __init__(self, base: _Source, view: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self.base, self.view, self.mapped = base, view, None
+        self.base = base
+        self.view = view
+        self.origin = base.origin
+        self.mapped = None
 
     def __call__(self) -> torch.Tensor:
         return self.view(self.base())
@@ -75,7 +107,8 @@ class OnDisk(Deferred):
 
     @classmethod
     def of(cls, mapped: torch.Tensor, dtype: torch.dtype) -> OnDisk:
-        return cls._like(mapped, _Source(partial(mapped.to, dtype), mapped), dtype, is_raw=True)
+        stored = _Stored(mapped)
+        return cls._like(mapped, _Source(partial(stored.read, dtype), stored, mapped), dtype, is_raw=True)
 
     @classmethod
     def _like(
@@ -93,7 +126,7 @@ class OnDisk(Deferred):
     def _copy(self, dtype: torch.dtype, device: torch.device) -> OnDisk:
         make, mapped = self.source.lend(), self.source.mapped
         is_exact = mapped is not None and (self.dtype == mapped.dtype or self.itemsize > mapped.itemsize)
-        source = _Source(lambda: make().to(device, dtype, copy=True), mapped if is_exact else None)
+        source = _Source(lambda: make().to(device, dtype, copy=True), self.source.origin, mapped if is_exact else None)
         return self._like(self, source, dtype, device, self.is_raw)
 
     def _in_my_role(self, value: torch.Tensor) -> torch.Tensor:
@@ -115,7 +148,9 @@ class OnDisk(Deferred):
 
     def unmap(self) -> None:
         """Let go of the file, once the values are stored elsewhere."""
-        vars(self)["source"] = None
+        source, vars(self)["source"] = self.source, None
+        if source is not None and source.mapped is not None and source.origin.was_viewed:
+            source.origin.check()  # it may have changed while it was copied
 
     def load(self) -> torch.Tensor:
         if self.source is None:
@@ -192,8 +227,12 @@ class OnDisk(Deferred):
         like = func(*tree_map_only(OnDisk, on_meta, args), **options)
         wrap = partial(cls._like, device=kwargs.get("device") or first.device, is_raw=True)
         if func.overloadpacket in _COPIES:
-            lent = tree_map_only(OnDisk, lambda x: _Source(x.source.lend()), args)
-            return wrap(like, _Source(lambda: func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs)))
+            lent = tree_map_only(OnDisk, lambda x: _Source(x.source.lend(), x.source.origin), args)
+
+            def make() -> torch.Tensor:
+                return func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs)
+
+            return wrap(like, _Source(make, first.source.origin))
         rest = args[1:]
         if isinstance(like, torch.Tensor):
             return wrap(like, _View(first.source, lambda base: func(base, *rest, **kwargs)))
@@ -206,5 +245,12 @@ class OnDisk(Deferred):
 def cheapest_view(tensor: torch.Tensor) -> torch.Tensor:
     """The values of `tensor`, to be copied into its dtype. They may be in the file's, so a slice reads only itself."""
     if isinstance(tensor, OnDisk) and tensor.source.mapped is not None:
+        tensor.source.origin.check()
+        tensor.source.origin.was_viewed = True
         return tensor.source.mapped
     return realize(tensor).detach()
+
+
+def sample_checksum(tensor: torch.Tensor) -> int:
+    """Of the first values in the file of a deferred tensor. It tells apart ranks that loaded different files."""
+    return tensor.source.origin.sample() if isinstance(tensor, OnDisk) and tensor.source is not None else 0
