@@ -10,7 +10,9 @@ import sys
 TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from types import CodeType, ModuleType
+
+LAUNCHER = "accelerate.commands.launch"
 
 
 class AfterImport:
@@ -27,19 +29,27 @@ class AfterImport:
         spec = machinery.PathFinder.find_spec(name, path)  # type: ignore[arg-type]
         if spec is None or spec.loader is None:
             return None
-        execute = spec.loader.exec_module
+        loader = spec.loader
+        execute = loader.exec_module
+
+        def import_and_run(name: str) -> "CodeType":
+            """`python -m` asks for the code and runs it as `__main__`, with no import to patch."""
+            return compile(f"from {name} import main; main()", f"<{name}>", "exec")
 
         def execute_and_patch(module: "ModuleType") -> None:
+            vars(loader).pop("get_code", None)
             execute(module)
             if patcher := self.patchers.pop(name, None):
                 import_module(patcher).patch(module)
 
-        spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        if name == LAUNCHER:
+            vars(loader)["get_code"] = import_and_run
         return spec
 
 
 if os.environ.get("COLO_PLUGIN_HOOK") != "0":
-    _patchers = {"accelerate.commands.launch": "colo_plugin.hf.bootstrap.launch"}
+    _patchers = {LAUNCHER: "colo_plugin.hf.bootstrap.launch"}
     if "COLO_PLUGIN_CONFIG" in os.environ:
         _patchers["accelerate.accelerator"] = "colo_plugin.hf.bootstrap.entry"
         _patchers["transformers.trainer"] = "colo_plugin.hf.bootstrap.entry"

@@ -33,8 +33,8 @@ def parse_bytes(value: object) -> int:
     if match:
         number, prefix, is_binary = match.groups()
         unit = (1024 if is_binary else 1000) ** (_PREFIXES.index(prefix) + 1) if prefix else 1
-        if (size := int(float(number) * unit)) > 0:
-            return size
+        if 1 <= (size := float(number) * unit) < 2**63:
+            return int(size)
     raise ValueError(f"{value!r} is not a size. Give bytes, or text such as '24GiB' or '500MB'.")
 
 

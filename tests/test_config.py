@@ -11,7 +11,7 @@ def test_sizes_are_read_as_people_write_them(text, size):
     assert parse_bytes(text) == size
 
 
-@pytest.mark.parametrize("text", ["24G", "1,5GB", -1, 0, True, "lots"])
+@pytest.mark.parametrize("text", ["24G", "1,5GB", -1, 0, True, "lots", "1e999", "1e30", float("inf")])
 def test_an_unclear_size_is_rejected(text):
     with pytest.raises(ValueError, match="24GiB"):
         parse_bytes(text)

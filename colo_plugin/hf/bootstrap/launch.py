@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import yaml
+from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, read_settings, refuse, unknown_key_problem
+from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, refuse
+from colo_plugin.hf.bootstrap import launch_file
+from colo_plugin.hf.bootstrap.launch_file import read_launch_file
 from colo_plugin.hf.devices import describe_shortage
 
 _RIVALS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "use_megatron_lm": "MEGATRON_LM"}
-_LEGACY_KEYS = ("fp16", "dynamo_backend")
 
 
 def patch(launch: Any) -> None:
@@ -35,22 +40,44 @@ def patch(launch: Any) -> None:
 
     @functools.wraps(run)
     def launch_command(args: argparse.Namespace) -> Any:
-        content = read_launch_file(args.config_file or launch.default_config_file)
-        if "colo" not in content:
-            return run(args)
         try:
-            _take_over(content, args)
+            content = read_launch_file(args.config_file or launch.default_config_file)
+            is_ours = launch_file.is_for_the_plugin(content)
+            if is_ours:
+                _take_over(content, args)
         except Refusal as refusal:
             raise SystemExit(str(refusal)) from None
-        with tempfile.TemporaryDirectory() as folder:
+        if not is_ours:
+            return run(args)
+        with tempfile.TemporaryDirectory() as folder, _passing_on_sigterm():
             args.config_file = os.path.join(folder, "accelerate.yaml")
             Path(args.config_file).write_text(yaml.safe_dump(content))
             try:
                 return run(args)
             except (ChildFailedError, subprocess.CalledProcessError) as error:
                 raise _brief_exit(error) from None
+            except SignalException as error:
+                raise SystemExit(128 + error.sigval) from None
 
     launch.launch_command_parser, launch.launch_command = launch_command_parser, launch_command
+
+
+@contextmanager
+def _passing_on_sigterm() -> Iterator[None]:
+    """The launcher of a lone rank would die and leave it behind. That of several sets a handler of its own."""
+
+    def pass_on(*_: Any) -> None:
+        ranks = psutil.Process().children()
+        if not ranks:
+            raise SystemExit(128 + signal.SIGTERM)
+        for rank in ranks:
+            rank.terminate()
+
+    previous = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _brief_exit(error: ChildFailedError | subprocess.CalledProcessError) -> SystemExit:
@@ -65,24 +92,10 @@ def _brief_exit(error: ChildFailedError | subprocess.CalledProcessError) -> Syst
     return SystemExit(128 - status if status < 0 else status)
 
 
-def read_launch_file(path: str | Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError):
-        return {}  # accelerate reports it
-    return content if isinstance(content, dict) else {}
-
-
 def _take_over(content: dict[str, Any], args: argparse.Namespace) -> None:
     """Check the file, hand the section to the ranks, and make the rest a launch that starts real ranks."""
-    from accelerate.commands.config.config_args import ClusterConfig
-
-    section = content.pop("colo") or {}
-    known = [field.name for field in dataclasses.fields(ClusterConfig)]
-    problems = [unknown_key_problem(key, [*known, "colo"]) for key in content if key not in (*known, *_LEGACY_KEYS)]
-    if not isinstance(section, dict):
-        refuse([*problems, f"colo: must hold indented settings such as 'tp_degree: 2', not {section!r}."])
-    problems += read_settings(section)[1]
+    problems = launch_file.settle(content)
+    section = content.pop("colo", {})
     for flag, name in _RIVALS.items():
         if getattr(args, flag, False) or str(content.get("distributed_type")).upper() == name:
             problems.append(f"{name} and the colo: section both shard the model. Remove one; zero_stage replaces it.")
