@@ -117,7 +117,8 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
             try:
                 valid[key] = _READERS[key](value)
             except ValueError as error:
-                problems.append(f"{key}: {error}")
+                is_quoted = isinstance(value, str) and (value.isdecimal() or value.lower() in ("true", "false"))
+                problems.append(f"{key}: {error}{' Leave out the quotes.' * is_quoted}")
     return Settings(**valid), problems
 
 

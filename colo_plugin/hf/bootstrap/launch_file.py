@@ -30,7 +30,9 @@ def read_launch_file(path: str | Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(data)
     except (yaml.YAMLError, ValueError) as error:
-        refuse([f"{path} is not valid YAML: {' '.join(str(error).replace('<byte string>', str(path)).split())}"])
+        cause = " ".join(str(error).replace("<byte string>", str(path)).split())
+        hint = " It has non-breaking spaces; type plain ones." if "\N{NO-BREAK SPACE}".encode() in data else ""
+        refuse([f"{path} is not valid YAML: {cause}{hint}"])
     if not isinstance(content, dict):
         found = "is empty" if content is None else "holds no 'key: value' lines"
         refuse([f"{path} {found}. A launch file needs lines such as 'num_processes: 2', and a colo: section."])
