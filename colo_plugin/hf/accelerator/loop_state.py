@@ -77,7 +77,7 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
     return folder
 
 
-def load(accelerator: Any, load_the_rest: Callable[[], Any]) -> None:
+def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = True) -> None:
     mesh, project = accelerator.colo.ensure_mesh(), accelerator.project_configuration
     world, optimizers, about = mesh.world, accelerator._optimizers[-1:], dict[str, Any]()
     saving.wait_for_all_ranks(mesh, "load_state")
