@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.params.patches import Patches
+
 # Linear layers with a forward of their own, and whether each stores its weight as (in, out).
 _OTHER_LINEARS = {"Conv1D": True, "FalconLinear": False}
 _TOWER = re.compile("vision|visual|audio|image")
@@ -51,6 +53,11 @@ class ModelStructure:
     styles: list[tuple[str, str]] = field(default_factory=list)  # (pattern, style); the first match wins
     # For a layer wrapped by low-rank adapters: the base layer, and the adapters' input and output halves.
     adapted: dict[nn.Module, tuple[nn.Module, list[nn.Module], list[nn.Module]]] = field(default_factory=dict)
+    # For a module whose parameters themselves are adapted: the adapters, whose weights are read and never called.
+    weight_adapters: dict[nn.Module, list[nn.Module]] = field(default_factory=dict)
+    # Changes that only the model's library calls for: once before it is sharded, and for the length of each probe.
+    before_sharding: Callable[[Patches], None] = lambda patches: None
+    before_probe: Callable[[Patches], None] = lambda patches: None
     sample: Callable[[int, torch.device], dict[str, Any]] | None = None  # inputs of a given length, for probes
     recorded: Callable[[], dict[str, list[Any]]] = dict  # what the running forward has collected from its layers
     is_encoder_decoder: bool = False
@@ -77,7 +84,9 @@ class ModelStructure:
 
     @cached_property
     def linears(self) -> dict[nn.Module, str]:
-        return {module: name for name, module in self.modules.items() if is_linear(module)}
+        """Those that are called, and multiply by their weight as it is."""
+        others = {module for base, adapters in self.weight_adapters.items() for module in (base, *adapters)}
+        return {module: name for name, module in self.modules.items() if is_linear(module) and module not in others}
 
     @cached_property
     def stacks(self) -> dict[str, nn.ModuleList]:

@@ -57,6 +57,7 @@ class TensorPlan:
     splits: dict[nn.Parameter, Shard] = field(default_factory=dict)
     regions: list[RegionPlan] = field(default_factory=list)
     experts: list[nn.Module] = field(default_factory=list)
+    expert_adapters: list[nn.Module] = field(default_factory=list)  # replicated, with partial gradients
     loose: list[Projection] = field(default_factory=list)  # split, and gathered straight away
 
 
@@ -86,6 +87,7 @@ class _Planner:
         for name, module in structure.modules.items():
             if self._style(name) != "replicate" and self._split_experts(module):
                 self.plan.experts.append(module)
+                self.plan.expert_adapters += structure.weight_adapters.get(module, [])
         # Inside attention, another layer's gather would mix whole gradients with partial ones.
         closed = {member for region in self.plan.regions if region.heads for member in region.module.modules()}
         for projection in free:

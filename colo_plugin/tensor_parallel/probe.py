@@ -17,6 +17,8 @@ from colo_plugin.params.prober import Failure, Prober, first_tensor
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.tensor.transfer import take
+from colo_plugin.tensor_parallel.hooks import is_watched
+from colo_plugin.tensor_parallel.leaks import LeakTracer
 from colo_plugin.tensor_parallel.local_heads import PER_HEAD_ARGUMENTS
 from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, fresh, in_float32, is_close
 from colo_plugin.tensor_parallel.region import Arguments, ExpertsRegion, LinearRegion, Mode, Region
@@ -124,6 +126,9 @@ class _Trials:
             # Gathering every layer's experts would take long, and they differ in their values only.
             is_experts = isinstance(region, ExpertsRegion)
             kind = (type(region.module), *(p.shape for p in region.module.parameters())) if is_experts else region
+            if self.tp.any(is_watched(region.shows_shards), _ABOUT):  # a trial would show the hook shards
+                kind = region
+                self.found[kind] = Mode.GATHERED
             if kind not in self.found:
                 with self.prober.unrecorded():
                     self.found[kind] = self._best_mode(region, *region.bind(forward, args, kwargs))
@@ -149,6 +154,8 @@ class _Trials:
         reference = attempt(lambda: _observe(region, call, arguments))
         if self.tp.any(reference is None, _ABOUT):
             return Mode.GATHERED
+        if self.tp.any(attempt(lambda: self._leaks(region, call, arguments)) is not False, _ABOUT):
+            return Mode.GATHERED
         want = reference[1]
         if isinstance(region, LinearRegion):
             if want.shape[-1] != region.row.width:
@@ -161,6 +168,15 @@ class _Trials:
                 if not self.tp.any(not is_close(got, want, tolerance), _ABOUT):
                     return mode
         return Mode.GATHERED
+
+    def _leaks(self, region: Region, call: Forward, arguments: Arguments) -> bool:
+        def run(**named: Any) -> None:
+            with self.prober.unrecorded():
+                call(named)
+
+        upcasts = region.context.state.upcasts
+        with torch.enable_grad(), region.context.using(is_dry=True):
+            return LeakTracer().leaks(run, (), {name: fresh(value, upcasts) for name, value in arguments.items()})
 
 
 def _is_sound(region: Region, call: Forward, arguments: Arguments) -> bool:

@@ -7,7 +7,7 @@ sees whole tensors, and any architecture is exact. Once a probe has shown it saf
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from colo_plugin.ops.mappings import (
     reduce_scatter_to_sequence_region,
     sequence_shard_of,
 )
-from colo_plugin.params.parameter import LocalView, params_of
+from colo_plugin.params.parameter import LocalView, ManagedParam, params_of
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import first_tensor
@@ -49,16 +49,33 @@ class Mode(Enum):
 
 
 def split_layers(plan: TensorPlan, linears: Linears, context: PassContext, patches: Patches) -> list[Region]:
-    """Add the collectives to the layers that this pipeline stage holds."""
+    return SplitLayers(plan, linears, context, patches).regions
 
-    def is_here(module: nn.Module) -> bool:
-        return all(param.storage is not None for param in params_of(module).values())
 
-    for projection in plan.loose:
-        if is_here(projection.base):
-            wrap_forward(projection.module, Slot.TENSOR_PARALLEL, SplitLinear(projection, linears).gathered, patches)
-    regions: list[Region] = [LinearRegion(each, linears, patches) for each in plan.regions if is_here(each.row.base)]
-    return regions + [ExpertsRegion(module, context, patches) for module in plan.experts if is_here(module)]
+class SplitLayers:
+    """Adds the collectives to the layers that this pipeline stage holds."""
+
+    def __init__(self, plan: TensorPlan, linears: Linears, context: PassContext, patches: Patches) -> None:
+        self.linears = [SplitLinear(projection, linears) for projection in plan.loose if _is_here(projection.base)]
+        for linear in self.linears:
+            wrap_forward(linear.projection.module, Slot.TENSOR_PARALLEL, linear.gathered, patches)
+        blocks = [LinearRegion(each, linears, patches) for each in plan.regions if _is_here(each.row.base)]
+        self.linears += [linear for block in blocks for linear in (*block.columns, block.row)]
+        experts = [ExpertsRegion(module, context, patches) for module in plan.experts if _is_here(module)]
+        self.regions: list[Region] = [*blocks, *experts]
+        # Replicated weights whose gradients are summed over tp, however their regions run.
+        parts = [*plan.expert_adapters, *(module for linear in self.linears for module in linear.parts)]
+        self.partial = [param for module in parts for param in params_of(module).values() if not param.spec.split]
+        for param in self.partial:
+            param.is_partial = True
+
+
+def _is_here(module: nn.Module) -> bool:
+    return all(param.storage is not None for param in params_of(module).values())
+
+
+def never() -> bool:
+    return False
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -79,10 +96,13 @@ class SplitLinear:
         assert self.param.spec.split is not None
         self.split = self.param.spec.split
         self.width = self.param.spec.shape[self.split.dim]
-        for module in (projection.base, *projection.adapter_inputs, *projection.adapter_outputs):
+        self.linears = linears
+        self.parts = [projection.base, *projection.adapter_inputs, *projection.adapter_outputs]
+        self.whole_halves = projection.adapter_outputs if projection.is_row else projection.adapter_inputs
+        self.shows_shards = list(projection.module.modules())[1:]
+        self.is_open: Callable[[], bool] = never
+        for module in self.parts:
             linears[module].can_overlap = True
-            for param in params_of(module).values():
-                param.is_partial = param.spec.split is None
         if projection.is_row:
             for module in (projection.base, *projection.adapter_outputs):
                 linears[module].adds_bias = self.context.tp.index == 0
@@ -90,7 +110,27 @@ class SplitLinear:
     def layout(self, x: torch.Tensor) -> TensorLayout:
         return last_dim_layout(x, self.width, self.split, self.context)
 
+    def partial_adapters(self) -> list[ManagedParam]:
+        return [param for module in self.whole_halves for param in params_of(module).values()]
+
+    def wrap_parts(self, patches: Patches) -> None:
+        """While it is open, the base layer and each adapter gather for themselves."""
+        for module in self.parts:
+            wrap_forward(module, Slot.TENSOR_PARALLEL, partial(self._part, module), patches)
+
+    def _part(self, module: nn.Module, forward: Forward, x: torch.Tensor) -> torch.Tensor:
+        if not self.is_open():
+            return forward(x)
+        if module not in self.whole_halves:
+            return self._gathered(forward, x)
+        with Patches() as patches:
+            patches.set(self.linears[module], "adds_bias", True)
+            return forward(x)
+
     def gathered(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return forward(x, *args, **kwargs) if self.is_open() else self._gathered(forward, x, *args, **kwargs)
+
+    def _gathered(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.projection.is_row:
             output = forward(ScatterToTPRegion.apply(x, self.layout(x), self.context), *args, **kwargs)
             return ReduceFromTPRegion.apply(output, self.context)
@@ -108,16 +148,29 @@ class Region:
         self.context = context
         self.mode = Mode.GATHERED
         self.local_patches = Patches()
+        self.is_localized = False
+        self.shows_shards = list(module.modules())[1:]  # to a hook, while it runs locally
+        self.is_open: Callable[[], bool] = never
         parameters = inspect.signature(module.forward).parameters.values()
         self.positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         wrap_forward(module, Slot.TENSOR_PARALLEL, self._forward, patches)
         patches.on_undo(self.local_patches.undo)
 
     def set_mode(self, mode: Mode) -> None:
-        self.local_patches.undo()
         self.mode = mode
-        if mode != Mode.GATHERED:
-            self.localize()
+        self.switch(mode != Mode.GATHERED)
+
+    def runs_locally(self) -> bool:
+        """In the running pass. The module's attributes are made to match."""
+        self.switch(self.mode != Mode.GATHERED and not self.is_open())
+        return self.is_localized
+
+    def switch(self, is_local: bool) -> None:
+        if is_local != self.is_localized:
+            self.is_localized = is_local
+            self.local_patches.undo()
+            if is_local:
+                self.localize()
 
     def localize(self) -> None:
         raise NotImplementedError
@@ -133,7 +186,7 @@ class Region:
         return call, dict(zip(names, args, strict=True)) | kwargs
 
     def _forward(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self.mode == Mode.GATHERED:
+        if not self.runs_locally():
             return forward(*args, **kwargs)
         return self.run_locally(*self.bind(forward, args, kwargs))
 
@@ -173,10 +226,12 @@ class LinearRegion(Region):
         self.heads = plan.heads[self.context.tp.index] if plan.heads else None
         self.rng = RngFork(self.context.device) if _has_dropout(plan.module) else None
         self.entered: dict[torch.Tensor, torch.Tensor] = {}  # so that q, k and v share one reduction
-        self.scatters_sequence = False  # under sequence parallelism, the row's all-reduce is a reduce-scatter
-        for column in plan.columns:
-            wrapper = partial(self._column, SplitLinear(column, linears))
-            wrap_forward(column.module, Slot.TENSOR_PARALLEL, wrapper, patches)
+        self.scatters_sequence: Callable[[], bool] = never  # the row's all-reduce is then a reduce-scatter
+        if self.heads:
+            self.shows_shards.append(plan.module)  # it returns each head's weights
+        self.columns = [SplitLinear(column, linears) for column in plan.columns]
+        for column in self.columns:
+            wrap_forward(column.projection.module, Slot.TENSOR_PARALLEL, partial(self._column, column), patches)
         wrap_forward(plan.row.module, Slot.TENSOR_PARALLEL, self._row, patches)
 
     def localize(self) -> None:
@@ -207,7 +262,7 @@ class LinearRegion(Region):
         return self.enter(value) if self.mode == Mode.FROM_INPUTS else value
 
     def _column(self, column: SplitLinear, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.mode == Mode.GATHERED:
+        if not self.runs_locally():
             return column.gathered(forward, x, *args, **kwargs)
         if self.mode == Mode.FROM_COLUMNS:
             x = self.entered[x] if x in self.entered else self.entered.setdefault(x, self.enter(x))
@@ -220,12 +275,12 @@ class LinearRegion(Region):
         return output
 
     def _row(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.mode == Mode.GATHERED:
+        if not self.runs_locally():
             return self.row.gathered(forward, x, *args, **kwargs)
         output = forward(x, *args, **kwargs)
         if self.rng:
             self.rng.end()
-        if not (self.scatters_sequence and self.context.state.has_graph):
+        if not self.scatters_sequence():
             return ReduceFromTPRegion.apply(output, self.context)
         if self.rng:  # a dropout after the row now sees a shard too
             self.rng.branch(self.context.tp.index)

@@ -24,7 +24,7 @@ from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.tensor.layout import TensorLayout
-from colo_plugin.tensor_parallel.region import LinearRegion, Mode, Region
+from colo_plugin.tensor_parallel.region import LinearRegion, Mode, Region, never
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 Runs = Sequence[Sequence[nn.Module]]  # stretches of layers, in which each hands its output straight to the next
@@ -47,6 +47,13 @@ class SequenceParallel:
         self.context = context
         self.rng = RngFork(context.device)
         self.fusable = {r.module: r for r in regions if isinstance(r, LinearRegion) and r.mode == Mode.FROM_INPUTS}
+        self.mixers: list[nn.Module] = []  # the blocks that get whole sequences
+        self.shows_shards: list[nn.Module] = []  # to a hook
+        self.partial: list[ManagedParam] = []  # for no other reason than that the tokens are split
+        self.is_open: Callable[[], bool] = never
+
+    def is_splitting(self) -> bool:
+        return self.context.state.has_graph and not self.is_open()
 
     def install(self, runs: Runs, patches: Patches) -> None:
         for layers in runs:
@@ -57,18 +64,24 @@ class SequenceParallel:
 
     def _split_layer(self, layer: nn.Module, patches: Patches) -> None:
         on_whole_sequence: list[ManagedParam] = []
+        sees_whole: set[nn.Module] = set()
         for child in layer.children():
             if child in self.fusable:
                 self._wrap(child, self._gather_for_columns, None, patches)
-                patches.set(self.fusable[child], "scatters_sequence", True)
+                patches.set(self.fusable[child], "scatters_sequence", self.is_splitting)
+                self.mixers.append(child)
             elif isinstance(child, nn.Dropout):
                 wrap_forward(child, Slot.SEQUENCE_PARALLEL, self._drop_differently, patches)
             elif params_within(child) and "Norm" not in type(child).__name__:
                 self._wrap(child, self._gather, self._scatter, patches)
                 on_whole_sequence += params_within(child)
+                sees_whole.update(list(child.modules())[1:])
+                self.mixers.append(child)
+        self.shows_shards += [module for module in layer.modules() if module not in sees_whole]
         for param in params_within(layer):
-            if param.spec.split is None and param not in on_whole_sequence:
+            if param.spec.split is None and param not in on_whole_sequence and not param.is_partial:
                 patches.set(param, "is_partial", True)
+                self.partial.append(param)
 
     def _wrap(self, module: nn.Module, before: Change | None, after: Change | None, patches: Patches) -> None:
         wrap_forward(module, Slot.SEQUENCE_PARALLEL, partial(self._around, before, after), patches)
@@ -76,7 +89,7 @@ class SequenceParallel:
     def _around(
         self, before: Change | None, after: Change | None, forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self.context.state.has_graph:
+        if not self.is_splitting():
             return forward(*args, **kwargs)
         if before:
             args, kwargs = change_input(before, args, kwargs)
@@ -99,7 +112,7 @@ class SequenceParallel:
         return gather_from_sequence_region(x, self._layout_of_shard(x), self.context)
 
     def _drop_differently(self, forward: Forward, x: torch.Tensor) -> torch.Tensor:
-        if self.context.state.has_graph:
+        if self.is_splitting():
             self.rng.branch(self.context.tp.index)
         try:
             return forward(x)

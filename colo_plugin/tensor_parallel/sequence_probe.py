@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -16,11 +17,14 @@ from colo_plugin.params.prober import Failure, Prober, first_tensor
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.tensor.transfer import take
+from colo_plugin.tensor_parallel.hooks import is_watched
+from colo_plugin.tensor_parallel.leaks import LeakTracer
 from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, fresh, in_float32, is_close
 from colo_plugin.tensor_parallel.probe import attempt
 from colo_plugin.tensor_parallel.region import Region
 from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel, change_input, change_output
 
+logger = logging.getLogger("colo_plugin")
 _ABOUT = "the sequence-parallel probe"
 
 
@@ -30,9 +34,13 @@ def find_runs(stages: Runs, regions: Sequence[Region], prober: Prober) -> Runs |
         return "It is an encoder-decoder, or has no list of layers."
     layers = [layer for stage in stages for layer in stage]
     splitter = SequenceParallel(regions, prober.context)
-    trials = _LayerTrials(prober)
+    trials = _LayerTrials(prober, splitter)
     with Patches() as patches:
         splitter.install([[layer] for layer in layers], patches)
+        if prober.world.any(is_watched(splitter.shows_shards), _ABOUT):
+            if not prober.world.index:
+                logger.warning("[colo] A module hook watches the layers, so sequence_parallel keeps whole sequences.")
+            return []
         for layer in layers:
             wrap_forward(layer, Slot.PROBE, partial(trials.run, layer), patches)
         want = prober.run(is_training=True)
@@ -40,6 +48,8 @@ def find_runs(stages: Runs, regions: Sequence[Region], prober: Prober) -> Runs |
         return want.reason
     if prober.world.any(trials.has_failed, _ABOUT):
         return "Its layers mix tokens outside their attention and MLP blocks."
+    if prober.world.any(trials.has_leaked, _ABOUT):
+        return "Its layers keep a loss or a statistic that they would compute from one rank's tokens."
     runs: list[list[nn.Module]] = []
     for stage in stages:
         for index, layer in enumerate(stage):
@@ -57,10 +67,12 @@ def find_runs(stages: Runs, regions: Sequence[Region], prober: Prober) -> Runs |
 class _LayerTrials:
     """One pass on whole sequences, which also runs each layer on split ones, and records what goes in and out."""
 
-    def __init__(self, prober: Prober) -> None:
+    def __init__(self, prober: Prober, splitter: SequenceParallel) -> None:
         self.prober = prober
+        self.splitter = splitter
         self.context = prober.context
         self.has_failed = False
+        self.has_leaked = False
         self.inputs: dict[nn.Module, torch.Tensor] = {}
         self.outputs: dict[nn.Module, torch.Tensor] = {}
         self.fed_by: dict[nn.Module, nn.Module] = {}  # where the model hands an output on untouched
@@ -73,11 +85,25 @@ class _LayerTrials:
         self.inputs[layer] = hidden.clone()
         with self.prober.unrecorded():
             self.has_failed |= not self._agrees(layer, forward, args, kwargs)
+        self.has_leaked |= bool(attempt(lambda: self._leaks(layer, forward, args, kwargs)))
         output = forward(*args, **kwargs)
         hidden = first_tensor(output)
         self.outputs[layer] = hidden.clone()
         self.latest = (layer, hidden, hidden._version)
         return output
+
+    def _leaks(self, layer: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def run(*args: Any, **kwargs: Any) -> None:
+            with self.prober.unrecorded():
+                forward(*args, **kwargs)
+
+        tracer = LeakTracer()
+        # On whole sequences and with no collective, so a crash on one rank strands no other.
+        with Patches() as patches, torch.enable_grad(), self.context.using(is_dry=True):
+            for child in layer.children():
+                if child in self.splitter.mixers:
+                    wrap_forward(child, Slot.PROBE, tracer.skipping, patches)
+            return tracer.leaks(run, args, kwargs)
 
     def _agrees(self, layer: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         def observe(**state: bool) -> torch.Tensor:

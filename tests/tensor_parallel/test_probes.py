@@ -107,8 +107,7 @@ def test_hooks_that_transformers_installs_during_a_probe_are_not_doubled(plugin)
 def test_noise_over_features_keeps_its_block_gathered(tmp_path):
     def edit(model):
         for layer in model.model.layers:
-            layer.mlp.act_fn.noise_scale = 0.1
-            layer.mlp.act_fn.register_forward_hook(lambda act, _, h: h + act.noise_scale * h.std(-1, keepdim=True))
+            layer.mlp.act_fn.forward = lambda h: h + 0.1 * h.std(-1, keepdim=True)
         return model
 
     assert ("LlamaMLP", Mode.GATHERED) in modes_after_sharding(Job(config=SHALLOW, edit=edit), tmp_path)
@@ -149,9 +148,15 @@ def mix_inside_a_layer(model):
     return model.bfloat16()
 
 
+def as_model_code(hook):
+    """The model's own code between its layers, and not a script's hook, which would get whole sequences."""
+    hook.__module__ = "transformers.utils.output_capturing"
+    return hook
+
+
 def read_between_layers(model):
     kept = []
-    model.model.layers[0].register_forward_hook(lambda _, __, output: kept.append(output.mean(1, keepdim=True)))
+    model.model.layers[0].register_forward_hook(as_model_code(lambda _, __, y: kept.append(y.mean(1, keepdim=True))))
     model.model.norm.register_forward_hook(lambda _, __, output: output + kept.pop())
     return model
 
@@ -163,7 +168,7 @@ def test_sequence_parallelism_is_refused_where_a_shard_would_pass_for_the_whole(
 
 def test_a_model_that_mixes_tokens_on_their_way_to_the_next_layer_gets_whole_ones_there():
     def edit(model):
-        model.model.layers[0].register_forward_hook(lambda _, __, output: output + output.cumsum(1) / 10)
+        model.model.layers[0].register_forward_hook(as_model_code(lambda _, __, y: y + y.cumsum(1) / 10))
         return model
 
     assert_trains_like_stock(Job(config=SHALLOW, edit=edit), 2, tp_degree=2, sequence_parallel=True)

@@ -13,7 +13,9 @@ from transformers import PreTrainedModel
 from transformers.utils import output_capturing
 
 from colo_plugin.config import Settings
+from colo_plugin.hf.models import weight_adapters
 from colo_plugin.hf.models.families import styles_for
+from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_linear
 from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.tensor_parallel.plan import matches
@@ -31,6 +33,9 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
         model, config, styles=styles_for(config, dict(settings.tp_plan or {})), recorded=_recorded
     )
     structure.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
+    wrappers = weight_adapters.find_wrappers(model)
+    structure.weight_adapters = {base: weight_adapters.adapters_of(each) for base, each in wrappers.items()}
+    structure.before_sharding = partial(weight_adapters.install, model)
     if inner is None:
         return structure
     structure.is_encoder_decoder = bool(getattr(inner.config, "is_encoder_decoder", False))
@@ -43,10 +48,13 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
         ]
     if isinstance(head := inner.get_output_embeddings(), nn.Module):
         structure.heads = [
-            m for name, m in head.named_modules() if isinstance(m, nn.Linear) and is_linear(m) and "lora_" not in name
+            module
+            for name, module in head.named_modules()
+            if isinstance(module, nn.Linear) and module in structure.linears and "lora_" not in name
         ]
     if "input_ids" in inspect.signature(type(inner).forward).parameters:
         structure.sample = partial(_sample, structure)
+        structure.before_probe = partial(_turn_off_cache, model)
     return structure
 
 
@@ -83,9 +91,34 @@ def _sample(structure: ModelStructure, length: int, device: torch.device) -> dic
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if structure.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
-    if "use_cache" in inspect.signature(type(pretrained_within(structure.root)).forward).parameters:
+    if _takes(pretrained_within(structure.root), "use_cache") and _is_the_librarys(structure.root):
         inputs["use_cache"] = False
-    return inputs
+    return {name: value for name, value in inputs.items() if name == "input_ids" or _may_take(structure.root, name)}
+
+
+def _is_the_librarys(model: nn.Module) -> bool:
+    return isinstance(model, PreTrainedModel) or type(model).__module__.startswith("peft.")
+
+
+def _takes(module: nn.Module, name: str) -> bool:
+    return name in inspect.signature(type(module).forward).parameters
+
+
+def _may_take(module: nn.Module, name: str) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return any(parameter.name == name or parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _turn_off_cache(model: nn.Module, patches: Patches) -> None:
+    """A probe runs a block several times, and each would add to the cache. A script's wrapper passes no option on."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and _takes(module, "use_cache"):
+            patches.on_undo(module.register_forward_pre_hook(_without_cache, with_kwargs=True, prepend=True).remove)
+
+
+def _without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    is_positional = "use_cache" in list(inspect.signature(type(module).forward).parameters)[1 : 1 + len(args)]
+    return None if is_positional else (args, kwargs | {"use_cache": False})
 
 
 def model_problems(model: nn.Module, settings: Settings) -> list[str]:
@@ -98,6 +131,8 @@ def model_problems(model: nn.Module, settings: Settings) -> list[str]:
         problems.append("The model was spread over devices by device_map. Load it without one; the plugin places it.")
     if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
         problems.append("The model is already sharded. Load it without tp_plan or distributed_config.")
+    if not all(hasattr(each[0], "get_delta_factors") for each in weight_adapters.find_wrappers(model).values()):
+        problems.append("LoRA on experts, or other target_parameters, needs a newer peft. Install peft>=0.22.")
     for pattern in settings.tp_plan or ():
         if not any(matches(name, pattern) for name in structure.modules):
             problems.append(f"tp_plan: {pattern!r} matches no module. Use the end of a name from named_modules().")
