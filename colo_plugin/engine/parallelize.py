@@ -23,9 +23,10 @@ from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.pipeline.probe import cut_problems, read_before_layers
 from colo_plugin.plan import Plan, build_plan
 from colo_plugin.tensor_parallel.probe import Verdict, choose_modes
-from colo_plugin.tensor_parallel.region import Region, split_layers
+from colo_plugin.tensor_parallel.region import Region, SplitLayers
 from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel
 from colo_plugin.tensor_parallel.sequence_probe import find_runs
+from colo_plugin.tensor_parallel.watch import watch_hooks
 from colo_plugin.zero.boundaries import mark_boundaries
 from colo_plugin.zero.trace import Unit
 
@@ -44,7 +45,9 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
     linears = tune_linears(structure, patches)
     units = _store_weights(plan, params, engine)
-    regions = split_layers(plan.tensor_parallel, linears, context, patches)
+    structure.before_sharding(patches)
+    split = SplitLayers(plan.tensor_parallel, linears, context, patches)
+    regions = split.regions
     if units or mesh.batch.size > 1:
         mark_boundaries(structure, engine.store, units, linears, patches)
     if engine.pipeline:
@@ -57,9 +60,10 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
         refuse(cut_problems(prober))
     verdict = _probe_regions(plan, regions, engine, prober)
     verdict.apply(patches)
+    sequences = SequenceParallel(regions, context)
     if engine.settings.sequence_parallel and mesh.tp.size > 1:
-        runs = _probe_sequences(plan, regions, engine, prober)
-        SequenceParallel(regions, context).install(runs, patches)
+        sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
+    watch_hooks(structure, split, verdict.partial, sequences, patches)
     return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), patches)
 
 

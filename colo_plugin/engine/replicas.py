@@ -10,11 +10,12 @@ from torch import nn
 from colo_plugin.comm.group import Group
 from colo_plugin.config import refuse
 from colo_plugin.tensor.deferred import Deferred
+from colo_plugin.tensor.on_disk import sample_checksum
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     if isinstance(tensor, Deferred):  # still as the file has it
-        return 0
+        return sample_checksum(tensor)
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 

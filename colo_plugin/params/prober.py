@@ -60,6 +60,7 @@ class Prober:
             for module in structure.root.modules():
                 _protect_state(module, patches)
                 _turn_off_dropout_and_recomputation(module, patches)
+            structure.before_probe(patches)
             autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
             with self.context.using(is_probing=True), autocast, RngFork(device).seeded(0):
                 yield structure.sample(TOKENS_A_RANK * max(self.context.tp.size, 2), device)
