@@ -48,10 +48,6 @@ class Mode(Enum):
     FROM_COLUMNS = "local from the columns' inputs"  # for a module that also uses its input whole, as a residual
 
 
-def split_layers(plan: TensorPlan, linears: Linears, context: PassContext, patches: Patches) -> list[Region]:
-    return SplitLayers(plan, linears, context, patches).regions
-
-
 class SplitLayers:
     """Adds the collectives to the layers that this pipeline stage holds."""
 
