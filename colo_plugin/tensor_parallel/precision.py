@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ def fresh(value: Any, upcasts: bool) -> Any:
     """A block's argument, copied, since the block may change it in place."""
     if type(value) in (tuple, list):
         return type(value)(fresh(item, upcasts) for item in value)
+    if hasattr(value, "get_seq_length"):  # a KV cache, such as that of prefix tuning
+        return copy.deepcopy(value)
     if not isinstance(value, torch.Tensor):
         return value
     is_half = value.is_floating_point() and value.itemsize < 4

@@ -7,7 +7,6 @@ from accelerate import Accelerator
 from transformers import Trainer, TrainerCallback
 
 from colo_plugin import ColoPlugin
-from colo_plugin.hf.models import saving
 from tests.oracle import Oracle, each_layout
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import Job, train
@@ -84,7 +83,7 @@ def test_replicas_that_end_at_different_times_finish_together_under_zero3(tp):
 
 
 @each_layout("tp", "pp")
-def test_the_ranks_of_a_replica_sample_alike_whatever_their_seeds(num_ranks, plugin):
+def test_the_ranks_of_a_replica_sample_like_one_process_whatever_their_seeds(num_ranks, plugin):
     def run():
         model = prepared(plugin)
         torch.manual_seed(torch.distributed.get_rank())
@@ -92,20 +91,32 @@ def test_the_ranks_of_a_replica_sample_alike_whatever_their_seeds(num_ranks, plu
             greedy(model, max_time=1.0)
         with pytest.raises(RuntimeError, match="same prompt"):
             model.generate(PROMPTS["input_ids"][:, torch.distributed.get_rank() :], max_new_tokens=2)
+        return sample(model)
+
+    def sample(model):
+        before = torch.get_rng_state()
+        greedy(model)
+        assert torch.equal(torch.get_rng_state(), before)
         return [greedy(model, do_sample=True) for _ in range(2)]
 
-    first, second = on_ranks(num_ranks, run)
-    torch.testing.assert_close(first, second)
-    assert not torch.equal(*first)
+    def on_stock():
+        model = Job().model().eval()
+        torch.manual_seed(0)
+        return sample(model)
+
+    torch.testing.assert_close(on_ranks(num_ranks, run), on_ranks(1, on_stock) * 2)
 
 
 @each_layout("tp", "zero3")
 def test_generating_on_the_main_process_alone_gets_a_message(num_ranks, plugin):
     def run():
-        model, saving.MOST_SECONDS_TO_ARRIVE = prepared(plugin), 0.2
+        model = prepared(plugin)
         if torch.distributed.get_rank() == 0:
-            with pytest.raises(RuntimeError, match="is_main_process"):
+            with pytest.raises(RuntimeError, match=r"generate.*every rank"):
                 greedy(model)
+        else:
+            with pytest.raises(RuntimeError, match="every rank"):
+                model.save_pretrained("never-written")
 
     on_ranks(num_ranks, run)
 

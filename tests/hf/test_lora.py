@@ -72,11 +72,6 @@ def test_other_adapter_kinds_train_like_one_process(name, num_ranks, plugin):
     oracle(name).check(num_ranks, **plugin)
 
 
-def test_a_learned_prompt_is_refused_on_every_rank():
-    job = Job(edit=adapted(peft.PromptTuningConfig, num_virtual_tokens=3))
-    assert_fails_everywhere(job, 2, "PromptTuningConfig", "Use LoRA", tp_degree=2)
-
-
 def test_the_saved_adapter_loads_and_merges_with_plain_peft(tmp_path):
     def merge_in_place(trainer):
         trained = logits(trainer.model)

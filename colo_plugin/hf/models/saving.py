@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import re
 import tempfile
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -19,16 +22,19 @@ from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.logging import set_tqdm_hook
 
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
-from colo_plugin.comm.group import CommunicationError, Group, world_rank
+from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
+from colo_plugin.hf.models import prompts
+from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
+from colo_plugin.tensor.colo_tensor import ColoTensor
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
 logger = logging.getLogger("colo_plugin")
 State = dict[str, torch.Tensor]
-MOST_SECONDS_TO_ARRIVE = 120
 
 
 def is_peft(model: Any) -> bool:
@@ -41,18 +47,7 @@ def has_adapters(model: Any) -> bool:
 
 
 def wait_for_all_ranks(mesh: ParallelMesh, call: str) -> None:
-    """Wait for all ranks, or say that `call` needs them."""
-    if mesh.world.size == 1:
-        return
-    # Only the main process may have come alone. The others wait for it however long its own work takes.
-    patience = mesh.timeout if world_rank() else min(mesh.timeout, timedelta(seconds=MOST_SECONDS_TO_ARRIVE))
-    try:
-        mesh.world.monitored_barrier(patience, call)
-    except RuntimeError as error:
-        raise CommunicationError(
-            f"The model is sharded, so {call} takes every rank, and not all of them came. Call it on all ranks, "
-            "outside any `if is_main_process:`; only the first one writes the model."
-        ) from error
+    mesh.world.require_all(call)
 
 
 def saving_group(sharded: ShardedModel) -> Group:
@@ -63,18 +58,122 @@ def saving_group(sharded: ShardedModel) -> Group:
     return sharded.engine.mesh.world
 
 
-def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB", **options: Any) -> None:
+def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
+    """As the Trainer does: through a transformers or peft model's `save_pretrained`, which may be the script's."""
     model: Any = sharded.root
+    is_pretrained = isinstance(model, PreTrainedModel) or is_peft(model)
+    if not (is_pretrained and _saves_in_its_own_way(model)):
+        save_weights(sharded, folder, max_shard_size)
+    elif not (sharded.engine.holds_whole_weights and world_rank()):
+        model.save_pretrained(os.fspath(folder), state_dict=None, is_main_process=True)
+
+
+def save_weights(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
+    """In the library's own format, whatever the model's class would do."""
+    _stream(sharded, sharded.root, folder, max_shard_size=max_shard_size)
+
+
+def save_pretrained(
+    sharded: ShardedModel, model: Any, method: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    """Stands for `method`, the `save_pretrained` of the sharded model or of a part of it."""
+    is_usual = not (options.get("variant") or options.get("push_to_hub")) and options.get("save_original_format", True)
+    if not (_is_the_librarys(method) and is_usual):
+        return _call_on_whole_weights(sharded, method, args, options)
+    given = inspect.signature(method).bind(*args, **options).arguments
+    options = given.pop("kwargs", {}) | given
+    options.pop("is_main_process", None)
+    return _stream(sharded, model, Path(options.pop("save_directory")), **options)
+
+
+def _saves_in_its_own_way(model: Any) -> bool:
+    return not _is_the_librarys(getattr(model.save_pretrained, "__wrapped__", None))
+
+
+def _is_the_librarys(method: Any) -> bool:
+    function = getattr(method, "__func__", None)
+    return function is _library_method(method.__self__) if function else False
+
+
+def _library_method(model: Any) -> Callable[..., Any] | None:
+    kinds = (kind for kind in type(model).__mro__ if kind is PreTrainedModel or kind.__name__ == "PeftModel")
+    return next((kind.save_pretrained for kind in kinds), None)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _on_the_writer(sharded: ShardedModel, group: Group) -> Iterator[tuple[State | None, Patches]]:
+    """The whole state, which is `None` on the other ranks, and changes that last while it is written."""
+    with Patches() as patches:
+        prompts.compute_prompts(sharded, patches)
+        with sharded.gathering(group) as state, Patches() as inner_patches:
+            yield state, inner_patches
+
+
+def _show(sharded: ShardedModel, modules: Iterable[nn.Module], state: State, patches: Patches, is_read: bool) -> None:
+    """These modules get their entries of `state` as parameters, and are plain modules meanwhile."""
+    entries = {param: state[name] for name, param in sharded.named_params().items() if name in state}
+    shown: dict[ManagedParam, torch.Tensor] = {}
+    for module in modules:
+        params = {name: param for name, param in params_of(module).items() if param in entries}
+        for param in set(params.values()) - shown.keys():
+            entry = entries[param]
+            shown[param] = nn.Parameter(realize(entry), param.public.requires_grad) if is_read else entry
+        plain = dict(module._parameters.items())
+        patches.set(module, "_parameters", plain | {name: shown[params[name]] for name in params.keys() & plain.keys()})
+
+
+def _call_on_whole_weights(
+    sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
+    engine = sharded.engine
+    if engine.holds_whole_weights and not engine.store.offloads:
+        return method(*args, **options)
+    with _on_the_writer(sharded, saving_group(sharded)) as (state, patches):
+        if state is None:
+            return None
+        _show(sharded, sharded.root.modules(), state, patches, is_read=True)
+        for module in sharded.root.modules():
+            if inner_method := getattr(vars(module).get("save_pretrained"), "__wrapped__", None):
+                patches.set(module, "save_pretrained", inner_method)
+        if options.get("state_dict") is not None:
+            whole = _without_shards(options["state_dict"], getattr(method, "__self__", sharded.root).state_dict())
+            options = options | {"state_dict": whole}
+        return method(*args, **options)
+
+
+def _without_shards(given: State, state: State) -> State:
+    """A sharded model's `state_dict()` has stand-ins for its split weights."""
+    stand_ins = {key for key, value in given.items() if isinstance(value, Deferred)}
+    if not stand_ins <= state.keys():  # peft has renamed them
+        return state
+    if shards := [key for key, value in given.items() if isinstance(value, ColoTensor)]:
+        raise RuntimeError(
+            f"The given state_dict holds one rank's share of {shards[0]}. Copy these values into the model and save "
+            "that, or make the state_dict inside `with colo_plugin.gathered(model):`."
+        )
+    return {key: state[key] if key in stand_ins else value for key, value in given.items()}
+
+
+def _stream(
+    sharded: ShardedModel,
+    model: Any,
+    folder: Path,
+    max_shard_size: int | str = "5GB",
+    state_dict: State | None = None,
+    **options: Any,
+) -> None:
+    """One tensor at a time, so the model need not fit in the first rank's memory."""
     group = saving_group(sharded)
     if group.size == 1 and world_rank():
         return
-    with sharded.gathering(group) as state:
+    with _on_the_writer(sharded, group) as (state, patches):
         if state is None:
             return
-        if options.pop("push_to_hub", False):
-            raise ValueError("Save the sharded model to a folder first, then upload that folder.")
-        if options.get("variant") or not options.get("save_original_format", True):
-            raise ValueError("A sharded model saves under its usual names only. Call gather_model(model) first.")
+        _show(sharded, prompts.encoder_modules(model), state, patches, is_read=True)
+        prefix = next(f"{name}.".lstrip(".") for name, module in sharded.root.named_modules() if module is model)
+        state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        state = state if state_dict is None else _without_shards(state_dict, state)
         folder.mkdir(parents=True, exist_ok=True)
         if has_adapters(model):
             return _save_adapters(model, state, folder, options)
@@ -88,7 +187,7 @@ def _save_all_but_weights(model: Any, folder: Path, options: dict[str, Any]) -> 
     with tempfile.TemporaryDirectory() as scratch:
         hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))  # it would count to 0
         try:
-            type(model).save_pretrained(model, scratch, state_dict={}, **options)
+            PreTrainedModel.save_pretrained(model, scratch, state_dict={}, **options)
         finally:
             set_tqdm_hook(hook)
         for path in Path(scratch).rglob("*"):
@@ -109,7 +208,7 @@ def _save_adapters(model: Any, state: State, folder: Path, options: dict[str, An
         for tensor in get_peft_model_state_dict(model, dict(state), name, **selection).values()
     }
     state = {key: realize(value).cpu() if id(value) in picked else value for key, value in state.items()}
-    type(model).save_pretrained(model, os.fspath(folder), state_dict=state, **options)
+    (_library_method(model) or type(model).save_pretrained)(model, os.fspath(folder), state_dict=state, **options)
 
 
 def as_saved(model: Any, state: State) -> State:
@@ -153,8 +252,10 @@ def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
 def load_model(sharded: ShardedModel, folder: Path) -> None:
     """Every rank checks the whole checkpoint before any weight changes, and then reads its own slices."""
     model: Any = sharded.root
-    with sharded.engine.mesh.world.failing_together(f"opening {folder}"):
+    with sharded.engine.mesh.world.failing_together(f"opening {folder}"), Patches() as patches:
         state = sharded.whole_state(_name_only)
+        prompts.stand_in_for_prompts(model, state, patches)
+        _show(sharded, prompts.encoder_modules(model), state, patches, is_read=False)
         holds_adapters = has_adapters(model) and not (folder / SAFE_WEIGHTS_NAME).exists()
         values = (_read_adapters if holds_adapters else _read_weights)(model, state, folder)
         for name, param in sharded.named_params().items():
@@ -187,11 +288,19 @@ def _read_weights(model: Any, state: State, folder: Path) -> State:
     expected = as_saved(model, state)
     if strangers := sorted(found.keys() - expected.keys() - state.keys()):
         raise CheckpointError(f"{path} is for another model: this one has no {strangers[0]}.")
+    left_out: set[str] = set()
+    if isinstance(model, PreTrainedModel) and _saves_in_its_own_way(model):
+        # The script's own method may skip what does not train.
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        skipped = {id(tensor) for key, tensor in expected.items() if key not in found}
+        left_out = {key for key in frozen if id(state[key]) in skipped}
+        skipped = {id(state[key]) for key in left_out}
+        expected = {key: tensor for key, tensor in expected.items() if id(tensor) not in skipped}
     if not expected.keys() <= found.keys():  # accelerate saves under the modules' names, and any one of tied names
         own = {key: tensor for key, tensor in state.items() if key in found}
         expected = own if set(map(id, own.values())) == set(map(id, state.values())) else expected
     values = _match(path, found, expected, state)
-    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    ignored = {*(getattr(model, "_keys_to_ignore_on_save", None) or ()), *left_out}
     if converted := [k for k, v in state.items() if k not in values and k not in ignored and isinstance(v, Deferred)]:
         with lazy_loading(), torch.random.fork_rng([]):  # transformers itself stacks the experts again
             twin = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype).state_dict()

@@ -15,6 +15,7 @@ from transformers.utils import output_capturing
 from colo_plugin.config import Settings
 from colo_plugin.hf.models import weight_adapters
 from colo_plugin.hf.models.families import styles_for
+from colo_plugin.hf.models.prompts import prompt_problems
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_linear
 from colo_plugin.pipeline.partition import pipeline_problems
@@ -123,7 +124,7 @@ def _without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
 def model_problems(model: nn.Module, settings: Settings) -> list[str]:
     inner, structure = pretrained_within(model), describe(model, settings)
-    problems = pipeline_problems(structure, settings)
+    problems = pipeline_problems(structure, settings) + prompt_problems(model, settings)
     is_packed = any(not p.is_floating_point() or p.itemsize < 2 for p in model.parameters() if p.dim() > 1)
     if getattr(inner, "hf_quantizer", None) or getattr(inner, "is_quantized", False) or is_packed:
         problems.append("A quantized model cannot be sharded. Load it in bf16, and use placement='auto' to fit it.")

@@ -1,0 +1,70 @@
+"""`generate` on a sharded model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from colo_plugin.engine.engine import Engine
+from colo_plugin.params.rng import RngFork
+
+
+def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The ranks of one replica sample alike. Replicas may finish at different times."""
+    if engine.pipeline and engine.pipeline.stages.run:
+        raise RuntimeError(
+            "A pipeline cannot generate inside a training step, where its stages are at different microbatches. "
+            "Generate between steps, or use tp_degree or zero_stage."
+        )
+    given = (*args, kwargs.get("input_ids"), kwargs.get("inputs"))
+    prompt = next((x for x in given if torch.is_tensor(x) and not x.is_floating_point()), None)
+    if not engine.context.is_running:
+        (engine.mesh.world if engine.store.zero_stage == 3 else engine.mesh.replica).require_all("generate")
+    with _as_one_process(engine, prompt, kwargs):
+        kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
+        if engine.pipeline:
+            return method(*args, **kwargs | {"use_cache": False, "synced_gpus": False})
+        if engine.context.is_running:
+            return method(*args, **kwargs)
+        with (
+            torch.no_grad(),
+            engine.forward_pass(prompt, is_training=False),
+            engine.context.using(has_lazy_logits=False),
+        ):
+            return method(*args, **kwargs | {"synced_gpus": False})
+
+
+@contextmanager
+def _as_one_process(engine: Engine, prompt: torch.Tensor | None, options: dict[str, Any]) -> Iterator[None]:
+    """A replica draws from its first rank's random state, and only what one process would draw.
+
+    Ranks that stopped at different tokens would leave each other waiting, so their requests must be equal.
+    """
+    replica = engine.mesh.replica
+    if replica.size == 1:
+        yield
+        return
+    if options.get("max_time") or getattr(options.get("generation_config"), "max_time", None):
+        raise ValueError("max_time would stop the ranks of one replica at different tokens. Use max_new_tokens.")
+    plain = {key: value for key, value in options.items() if isinstance(value, int | float)}
+    request = None if prompt is None else prompt.tolist(), plain
+    generators = RngFork(engine.context.device).generators
+    own_states = [generator.get_state() for generator in generators]
+    everyone = replica.all_gather_object((own_states, request), "the request to generate")
+    if any(other != request for _, other in everyone):
+        raise RuntimeError(
+            "The ranks that share one copy of the model must generate with the same prompt and settings. "
+            "Share prompts out with a prepared data loader or accelerator.split_between_processes."
+        )
+    states = zip(generators, own_states, everyone[0][0], strict=True)
+    borrowing = [(generator, own, first) for generator, own, first in states if not torch.equal(own, first)]
+    for generator, _, first in borrowing:
+        generator.set_state(first)
+    try:
+        yield
+    finally:
+        for generator, own, _ in borrowing:
+            generator.set_state(own)
