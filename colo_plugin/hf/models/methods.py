@@ -11,7 +11,9 @@ from torch import nn
 
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
+from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.generation import generate
+from colo_plugin.params.structure import lineage
 
 # These add, replace or remove modules, so the plan no longer describes the model.
 _RESTRUCTURING = (
@@ -31,7 +33,9 @@ def install(sharded: ShardedModel, inner: Any) -> None:
         return
     if inner.can_generate():
         patches.wrap(inner, "generate", partial(generate, sharded.engine))
-    for module in {inner, sharded.root}:
+    # A wrapper may call the backbone alone.
+    above_layers = [sharded.structure.modules[name] for name in lineage(next(iter(sharded.structure.stacks), ""))]
+    for module in {inner, sharded.root, *filter(names_cache, above_layers)}:
         hook = module.register_forward_pre_hook(partial(_check_request, sharded, inner.config), with_kwargs=True)
         patches.on_undo(hook.remove)
 
@@ -75,6 +79,7 @@ def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, k
     if settings.pp > 1:
         if any(kwargs.get(name) is not None for name in ("cache", "past_key_values", "cache_params")):
             raise RuntimeError("Pipeline stages keep no KV cache. Pass the whole sequence, with use_cache=False.")
-        if wants("use_cache"):
-            return args, kwargs | {"use_cache": False}
+        is_asked = kwargs.get("use_cache") or (is_the_librarys(module) and wants("use_cache"))
+        if is_asked and takes(module, "use_cache"):
+            return without_cache(module, args, kwargs)
     return None

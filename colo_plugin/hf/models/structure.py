@@ -14,6 +14,7 @@ from transformers.utils import output_capturing
 
 from colo_plugin.config import Settings
 from colo_plugin.hf.models import weight_adapters
+from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.families import styles_for
 from colo_plugin.hf.models.prompts import prompt_problems
 from colo_plugin.params.patches import Patches
@@ -92,34 +93,15 @@ def _sample(structure: ModelStructure, length: int, device: torch.device) -> dic
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if structure.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
-    if _takes(pretrained_within(structure.root), "use_cache") and _is_the_librarys(structure.root):
+    if names_cache(pretrained_within(structure.root)) and is_the_librarys(structure.root):
         inputs["use_cache"] = False
-    return {name: value for name, value in inputs.items() if name == "input_ids" or _may_take(structure.root, name)}
-
-
-def _is_the_librarys(model: nn.Module) -> bool:
-    return isinstance(model, PreTrainedModel) or type(model).__module__.startswith("peft.")
-
-
-def _takes(module: nn.Module, name: str) -> bool:
-    return name in inspect.signature(type(module).forward).parameters
-
-
-def _may_take(module: nn.Module, name: str) -> bool:
-    parameters = inspect.signature(type(module).forward).parameters.values()
-    return any(parameter.name == name or parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    return {name: value for name, value in inputs.items() if name == "input_ids" or takes(structure.root, name)}
 
 
 def _turn_off_cache(model: nn.Module, patches: Patches) -> None:
     """A probe runs a block several times, and each would add to the cache. A script's wrapper passes no option on."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and _takes(module, "use_cache"):
-            patches.on_undo(module.register_forward_pre_hook(_without_cache, with_kwargs=True, prepend=True).remove)
-
-
-def _without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_positional = "use_cache" in list(inspect.signature(type(module).forward).parameters)[1 : 1 + len(args)]
-    return None if is_positional else (args, kwargs | {"use_cache": False})
+    for module in filter(names_cache, model.modules()):
+        patches.on_undo(module.register_forward_pre_hook(without_cache, with_kwargs=True, prepend=True).remove)
 
 
 def model_problems(model: nn.Module, settings: Settings) -> list[str]:
