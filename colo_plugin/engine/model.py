@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,8 @@ from colo_plugin.params.structure import ModelStructure
 from colo_plugin.plan import Plan
 from colo_plugin.tensor.deferred import realize
 from colo_plugin.tensor_parallel.region import Region
+
+_SUCCESSOR = "_colo_successor"
 
 
 def move_buffers(root: nn.Module, device: torch.device) -> None:
@@ -73,6 +76,11 @@ class ShardedModel:
     @contextmanager
     def gathering(self, group: Group) -> Iterator[dict[str, torch.Tensor] | None]:
         """On the group's first rank, a `state_dict` whose tensors are gathered as they are read. `None` elsewhere."""
+        with self._gathering_values(group) as value_of:
+            yield self.whole_state(value_of) if value_of else None
+
+    @contextmanager
+    def _gathering_values(self, group: Group) -> Iterator[Callable[[ParamSpec], torch.Tensor] | None]:
         held = {}
         for param in self.params:
             if param.storage is not None:
@@ -87,7 +95,7 @@ class ShardedModel:
                 yield None
                 return
             try:
-                yield self.whole_state(lambda spec: gatherer.deferred(spec.name, spec.shape, spec.dtypes.stored))
+                yield lambda spec: gatherer.deferred(spec.name, spec.shape, spec.dtypes.stored)
             finally:
                 gatherer.dismiss()
 
@@ -97,18 +105,75 @@ class ShardedModel:
             for buffer in layer.buffers():
                 buffer.copy_(self.engine.mesh.pp.broadcast(buffer.contiguous(), self.plan.partition.stage_of(index)))
 
+    def holds_whole(self, param: ManagedParam) -> bool:
+        """Whether every rank stores all of it."""
+        dims = self.engine.mesh.dims
+        return not param.spec.split and dims.size("pp", *param.spec.storage_axes) == 1
+
+    def copy_of_whole(self, param: ManagedParam, device: torch.device) -> torch.Tensor:
+        self.engine.device.synchronize()
+        with self.engine.device.on_host():
+            return self.engine.store.stored(param)[2].detach().to(device, copy=True).view(param.spec.shape)
+
+    @property
+    def keeps_parameters(self) -> bool:
+        """Whether `unshard` leaves the same `Parameter` objects in place."""
+        return all(type(param.public) is nn.Parameter for param in self.params)
+
+    def is_as_planned(self) -> bool:
+        """False once the script has added, replaced or thawed a part of the model."""
+        return (
+            set(self.root.modules()) == set(self.structure.modules.values())
+            and set(map(id, self.root.parameters())) == {id(param.public) for param in self.params}
+            and all(param.spec.is_trainable or not param.public.requires_grad for param in self.params)
+        )
+
     def unshard(self) -> None:
         """Undo everything. Every rank ends with the whole model in host memory."""
-        world = self.engine.mesh.world
-        with self.gathering(world) as state:
-            names = {param: name for name, param in self.named_params().items()}
-            wholes = {param: realize(state[names[param]]) for param in self.params} if state else {}
-        parameters = {}
-        for param in self.params:
-            whole = wholes.pop(param) if wholes else torch.empty(param.spec.shape, dtype=param.spec.dtypes.stored)
-            parameters[param] = nn.Parameter(world.on_host().broadcast(whole), param.public.requires_grad)
+        wholes = self._wholes_on_host()
+        modules = {*self.structure.modules.values(), *self.root.modules()}
+        held = {module: dict(module._parameters.items()) for module in modules}  # the script may have replaced some
         self.patches.undo()
         move_buffers(self.root, torch.device("cpu"))
-        for param, parameter in parameters.items():
-            for module, attribute in param.owners:
-                module._parameters[attribute] = parameter
+        plain = {id(param.public): _plain_parameter(param.public, wholes.pop(param)) for param in self.params}
+        for module, parameters in held.items():
+            module._parameters = {name: plain.get(id(value), value) for name, value in parameters.items()}
+
+    def _wholes_on_host(self) -> dict[ManagedParam, torch.Tensor]:
+        if self.engine.mesh.replica.size == 1 and all(map(self.holds_whole, self.params)):
+            return {param: self.copy_of_whole(param, torch.device("cpu")) for param in self.params}
+        world = self.engine.mesh.world
+        with self._gathering_values(world) as value_of:
+            wholes = {param: realize(value_of(param.spec)) for param in self.params} if value_of else {}
+        for param in self.params:
+            whole = wholes[param] if value_of else torch.empty(param.spec.shape, dtype=param.spec.dtypes.stored)
+            wholes[param] = world.on_host().broadcast(whole)
+        return wholes
+
+
+def _plain_parameter(public: torch.Tensor, whole: torch.Tensor) -> nn.Parameter:
+    """The same object if it can be, since the script may hold it. Otherwise it names its successor."""
+    if type(public) is nn.Parameter:
+        public.grad = None
+        public.data = whole
+        plain = public
+    else:
+        plain = vars(public)[_SUCCESSOR] = nn.Parameter(whole, public.requires_grad)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(public, name):
+            for key in [key for key, hook in hooks.items() if _is_the_plugins(hook)]:
+                del hooks[key]
+            if plain is not public and hooks:
+                setattr(plain, name, hooks)  # the same dict, so that the script's handles still remove them
+    return plain
+
+
+def _is_the_plugins(hook: Any) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("colo_plugin.")
+
+
+def successor_of(parameter: torch.Tensor) -> torch.Tensor:
+    """What stands for a parameter now, if its model has been gathered since."""
+    while _SUCCESSOR in vars(parameter):
+        parameter = vars(parameter)[_SUCCESSOR]
+    return parameter

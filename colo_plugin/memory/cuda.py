@@ -12,6 +12,7 @@ from colo_plugin.memory.device import Device, Kind, OutOfDeviceMemory, Place, Wa
 
 # The CUDA context, NCCL's buffers and fragmentation take the rest.
 USABLE_SHARE = 0.9
+_LIMITED: set[int] = set()  # the GPUs whose allocator an earlier job of this process has limited
 
 
 class CudaDevice(Device):
@@ -23,8 +24,9 @@ class CudaDevice(Device):
     def __init__(self, torch_device: torch.device, capacity: int | None = None) -> None:
         index = torch.cuda.current_device() if torch_device.index is None else torch_device.index
         total = torch.cuda.get_device_properties(index).total_memory
-        if capacity:
-            torch.cuda.set_per_process_memory_fraction(min(capacity / total, 1.0), index)
+        if capacity or index in _LIMITED:
+            torch.cuda.set_per_process_memory_fraction(min((capacity or total) / total, 1.0), index)
+            (_LIMITED.add if capacity else _LIMITED.discard)(index)
         super().__init__(torch.device("cuda", index), int(min(capacity or total, total) * USABLE_SHARE))
         self.streams = {place: torch.cuda.Stream(index) for place in Place}
 

@@ -30,9 +30,10 @@ class Kind(StrEnum):
 
 class OutOfDeviceMemory(torch.OutOfMemoryError):
     def __init__(self, detail: str) -> None:
+        # accelerate's find_executable_batch_size looks for the last words.
         super().__init__(
             f"out of device memory: {detail} Use gradient checkpointing, a smaller microbatch, placement='auto', "
-            "or more devices with a higher zero_stage, tp_degree or pp_degree."
+            "or more devices with a higher zero_stage, tp_degree or pp_degree, so as not to run out of memory."
         )
 
 

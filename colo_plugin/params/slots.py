@@ -103,3 +103,13 @@ def restore_wrappers(modules: Iterable[nn.Module]) -> None:
         attributes = vars(module)
         if (slots := attributes.get(_ATTRIBUTE)) and attributes.get("forward") is not slots.entry:
             slots.update()
+
+
+def without_wrappers(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a module's attributes, with the forward that it would have had without any slot."""
+    attributes.pop(_ATTRIBUTE, None)
+    while isinstance(entry := attributes.get("forward"), _Entry):
+        del attributes["forward"]
+        if entry.inner:
+            attributes["forward"] = entry.inner
+    return attributes

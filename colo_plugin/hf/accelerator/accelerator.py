@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +17,14 @@ from torch import nn
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf.accelerator import batches, ddp, loop_state
+from colo_plugin.hf.accelerator import batches, ddp, loop_state, optimizers
+from colo_plugin.hf.accelerator.loop_signal import LoopSignal
 from colo_plugin.hf.accelerator.replicas import ReplicasAsProcesses
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.planning import LoopDriver
 from colo_plugin.hf.session import DrivenPlugin, MixedPrecision, Session, launched_processes
+from colo_plugin.hf.sharing import holders_within, sharded_form
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,27 +46,6 @@ def rival_problems(is_asked_for: Callable[[str], Any]) -> list[str]:
         for key, name in _RIVALS.items()
         if is_asked_for(key) or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
     ]
-
-
-def _adapter_problems(model: nn.Module) -> list[str]:
-    """peft saves a learned prompt by running the model on one rank, under a name that no weight has."""
-    return [
-        f"{type(config).__name__} learns a prompt, which a sharded model cannot save. Use LoRA."
-        for config in getattr(model, "peft_config", {}).values()
-        if config.is_prompt_learning
-    ]
-
-
-def _refuse_local_step(reference: weakref.ref[ColoAccelerator], *_: Any) -> None:
-    accelerator = reference()
-    if accelerator is None or not accelerator.colo_unsynced or accelerator.num_processes == 1:
-        return
-    trained = (model for model in accelerator.colo.models if any(p.requires_grad for p in model.parameters()))
-    if accelerator.colo_unsynced.issuperset(map(id, trained)):
-        refuse([
-            "An optimizer step inside no_sync, as under LocalSGD, would update each replica by its own gradient. "
-            "The plugin keeps the replicas equal. Step outside no_sync, and use gradient accumulation to talk less."
-        ])  # fmt: skip
 
 
 class ColoAccelerator(ReplicasAsProcesses):
@@ -91,7 +70,7 @@ class ColoAccelerator(ReplicasAsProcesses):
         self.colo = Session(plugin._settings, problems, self.device, self._colo_take_precision(), driver)
         self.colo_captured: list[torch.Tensor] | None = None
         self.colo_loss_code: object = None
-        self.colo_unsynced: set[int] = set()  # the ids of the models that are inside `no_sync`
+        self.colo_signal = LoopSignal(self)
         if not is_driven:
             refuse(self.colo.problems())
 
@@ -121,9 +100,8 @@ class ColoAccelerator(ReplicasAsProcesses):
         stock_wraps = self.distributed_type != DistributedType.NO and not evaluation_mode
         if stock_wraps:
             refuse(ddp.handler_problems(self.ddp_handler))
-        if model not in self.colo.models:
-            refuse(_adapter_problems(model))
-            if evaluation_mode and not self.colo.driver.trains(model):
+        if not self.colo.claim(model):
+            if evaluation_mode and not (self.colo.driver.trains(model) or self.colo.driver.trains(given)):
                 model.requires_grad_(False)
             sharded = self.colo.shard(model)
             for name in ("forward", "_original_forward") if self.native_amp else ():
@@ -131,17 +109,21 @@ class ColoAccelerator(ReplicasAsProcesses):
             super().prepare_model(model, device_placement=False, evaluation_mode=True)
         if model not in self._models:
             self._models.append(model)
-        return ddp.wrap(model, self.colo_unsynced) if stock_wraps else given
+        return ddp.wrap(model, self.colo.unsynced) if stock_wraps else given
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         return super().unwrap_model(ddp.unwrap(model), *args, **kwargs)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ColoOptimizer:
+        engine = self.colo.ensure_engine()
         if not isinstance(optimizer, ColoOptimizer):
-            optimizer.register_step_pre_hook(partial(_refuse_local_step, weakref.ref(self)))
-            optimizer = ColoOptimizer(optimizer, self.colo.ensure_engine())
-        elif optimizer.sharded.engine is not self.colo.engine:
-            refuse(["This optimizer belongs to a model that was gathered or replaced. Make a new optimizer."])
+            optimizers.follow_successors(optimizer)
+            if not isinstance(self._colo_plugin, DrivenPlugin):
+                self.colo_signal.follow(optimizer)
+            optimizer = ColoOptimizer(optimizer, engine)
+        elif optimizer.sharded.engine is not engine or optimizers.is_stale(optimizer):
+            optimizers.carry_over(optimizer, engine)
+        optimizers.check_steps(optimizer, self.colo)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         return optimizer
@@ -151,6 +133,11 @@ class ColoAccelerator(ReplicasAsProcesses):
         if prepared is not scheduler:
             self._schedulers[-1] = prepared = ColoScheduler(prepared, self.num_processes)
         return prepared
+
+    def free_memory(self, *objects: Any) -> Any:
+        if not isinstance(self._colo_plugin, DrivenPlugin):  # a Trainer calls it before each run, and keeps its models
+            self.colo.let_go()
+        return super().free_memory(*objects)
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
@@ -165,11 +152,13 @@ class ColoAccelerator(ReplicasAsProcesses):
         yield
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        if not self.colo.models and any(map(optimizers.is_stale, self._optimizers)):
+            refuse([optimizers.MOVED_ON])
         loss = loss / self.gradient_accumulation_steps
         if self.colo_captured is not None:
             self.colo_captured.append(loss)
         else:
-            self.colo.ensure_engine().backward(loss, self.sync_gradients and not self.colo_unsynced, **kwargs)
+            self.colo.ensure_engine().backward(loss, self.sync_gradients and not self.colo.unsynced, **kwargs)
 
     def pipeline_step(self, loss_of: Callable[[Any], torch.Tensor], microbatches: Sequence[Any]) -> torch.Tensor:
         """Run one step's microbatches forward and backward, under any layout. The gradient is that of the sum of
@@ -212,12 +201,18 @@ class ColoAccelerator(ReplicasAsProcesses):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
         """Whole, on the main process's host. Every rank calls it."""
-        return saving.whole_state_dict(self.colo.shard(model))
+        sharded = sharded_form(model)
+        return saving.whole_state_dict(sharded) if sharded else super().get_state_dict(model, unwrap)
 
     def save_model(
         self, model: nn.Module, save_directory: str | Path, max_shard_size: int | str = "5GB", **_: Any
     ) -> None:
-        saving.save_model(self.colo.shard(model), Path(save_directory), max_shard_size)
+        if sharded := sharded_form(model):
+            saving.save_weights(sharded, Path(save_directory), max_shard_size)
+        elif not hasattr(model, "save_pretrained") or holders_within(model):
+            super().save_model(model, save_directory, max_shard_size)
+        elif self.is_main_process:
+            model.save_pretrained(save_directory, max_shard_size=max_shard_size)  # type: ignore[operator]
 
     def save_state(self, output_dir: str | None = None, **kwargs: Any) -> str:
         return loop_state.save(
@@ -225,4 +220,8 @@ class ColoAccelerator(ReplicasAsProcesses):
         )
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        loop_state.load(self, lambda: super(ColoAccelerator, self).load_state(input_dir, *args, **kwargs))
+        loop_state.load(
+            self,
+            lambda: super(ColoAccelerator, self).load_state(input_dir, *args, **kwargs),
+            kwargs.get("strict", True),
+        )

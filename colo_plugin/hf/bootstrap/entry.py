@@ -6,6 +6,8 @@ It is imported while those libraries may be half imported, so it imports nothing
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +20,8 @@ def patch(module: ModuleType) -> None:
     if "_colo_base" in vars(base):
         return
     base._colo_base = base
+    if base.__name__ == "Accelerator":
+        base.prepare_model = _gathering_first(base.prepare_model)
     pending = [base]
     while pending:
         _accept_plugins(kind := pending.pop())
@@ -40,11 +44,30 @@ def _accept_plugins(kind: Any) -> None:
             self._colo_plugin = plugin
             self.__class__ = _with_mixin(self.__class__)
             self._colo_before_init(args, kwargs)
+        elif kind is kind._colo_base and kind.__name__ == "Trainer":
+            has_optimizer = bool(kwargs.get("optimizers", [None])[0])
+            _hand_to_stock(self, args[0] if args else kwargs.get("model"), has_optimizer)
         init(self, *args, **kwargs)
         if kind is kind._colo_base and hasattr(self, "_colo_plugin"):
             self._colo_after_init()
 
     kind.__init__ = init_with_plugins
+
+
+def _gathering_first(prepare_model: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(prepare_model)
+    def prepare_plain_model(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        _hand_to_stock(self, model, has_optimizer=not kwargs.get("evaluation_mode"))
+        return prepare_model(self, model, *args, **kwargs)
+
+    return prepare_plain_model
+
+
+def _hand_to_stock(user: Any, model: Any, has_optimizer: bool) -> None:
+    """A Trainer or Accelerator without the plugin may be given a model that an earlier one sharded."""
+    sharing = sys.modules.get("colo_plugin.hf.sharing")  # nothing is sharded before that is imported
+    if sharing and not hasattr(user, "_colo_plugin") and hasattr(model, "modules"):
+        sharing.hand_to_stock(model, has_optimizer)
 
 
 def _pick(plugins: Any) -> Any:

@@ -8,6 +8,10 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+from colo_plugin.hf.accelerator import ddp
+from colo_plugin.hf.accelerator.optimizers import parameters_of
+from colo_plugin.hf.accelerator.stepping import ColoOptimizer
+from colo_plugin.hf.trainer import accumulation
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
 from colo_plugin.hf.trainer.stop_signal import StopSignal
 
@@ -21,18 +25,47 @@ class Runs(Checkpointing):
     optimizer: Any
     lr_scheduler: Any
 
+    def create_accelerator_and_postprocess(self) -> None:
+        """A search calls it again for each trial. The session stays, with its layout and its process groups."""
+        super().create_accelerator_and_postprocess()
+        fresh = self.accelerator.colo
+        session = self.accelerator.colo = getattr(self, "colo", fresh)
+        session.precision = fresh.precision
+        session.main_model = lambda: self.model
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        """A trial may set the accumulation steps, and means them as the script does."""
+        if self.hp_search_backend is None or trial is None:
+            return super()._hp_search_setup(trial)
+        factor = accumulation.restore(self.args)
+        super()._hp_search_setup(trial)
+        accumulation.scale(self.args, factor)
+
     def call_model_init(self, trial: Any = None) -> nn.Module:
+        if not hasattr(self, "callback_handler"):  # in the constructor
+            return super().call_model_init(trial)
         self.colo.forget_models()
-        return super().call_model_init(trial)
+        # Or the last run's model would still be on the device when the next one arrives.
+        self.callback_handler.optimizer = self.callback_handler.lr_scheduler = None
+        model = self.callback_handler.model = super().call_model_init(trial)
+        self.colo.claim(model)  # it may reuse a sharded part
+        return model
+
+    def _colo_claim_model(self) -> None:
+        """Since the last run, the model may have been changed, gathered, or given to another Trainer."""
+        self.model = self.model_wrapped = ddp.unwrap(self.model)
+        session, optimizer = self.colo, self.optimizer
+        sharded = session.models.get(self.model)
+        if sharded and optimizer is None and not sharded.is_as_planned():
+            self.model._colo_release()
+        if not session.claim(self.model) and isinstance(optimizer, ColoOptimizer):
+            current = set(map(id, self.model.parameters()))
+            if any(id(parameter) not in current for group in parameters_of(optimizer) for parameter in group):
+                self.optimizer = self.lr_scheduler = None  # they were for another model, as before a merge of adapters
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self.optimizer is not None
-            and getattr(self.optimizer, "sharded", None)
-            and self.model not in self.colo.models
-        ):
-            self.optimizer = self.lr_scheduler = None  # they belonged to the model before it was gathered
-        self.model_wrapped = self.model  # or the stock method would take it for prepared
+        if self.model_init is None:
+            self._colo_claim_model()
         self._colo_check_folder()
         self._colo_microbatches = []
         with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():

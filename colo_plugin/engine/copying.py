@@ -1,0 +1,69 @@
+"""Makes a copy or a pickle of a sharded model, or of a part of it, a plain one with no trace of the plugin."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from colo_plugin.engine.model import ShardedModel
+from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.slots import without_wrappers
+
+
+def allow_copies(sharded: ShardedModel) -> None:
+    """copy and pickle look these methods up on the instance. Each sees a tied parameter once, so ties survive."""
+    patches = sharded.patches
+    for module in sharded.structure.modules.values():
+        if is_parametrized(module):  # torch gives it a method that reads its attributes directly, and bars pickling
+            patches.set(module, "__deepcopy__", partial(_copy_module, sharded, module))
+        else:
+            patches.set(module, "__getstate__", partial(_pickled_state, sharded, module))
+    for param in filter(sharded.holds_whole, sharded.params):
+        # Its values lie in a chunk, all of which a pickle would take along.
+        patches.set(param.public, "__deepcopy__", partial(_copy_parameter, sharded, param))
+        patches.set(param.public, "__reduce_ex__", partial(_reduce_parameter, sharded, param))
+
+
+def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any]:
+    parameters = dict(module._parameters.items())
+    for attribute, param in params_of(module).items():
+        if parameters.get(attribute) is param.public and not sharded.holds_whole(param):
+            raise RuntimeError(
+                f"{param.spec.name} is split over ranks, so this rank cannot copy or pickle its module. Do it on "
+                "every rank inside `with colo_plugin.gathered(model):`."
+            )
+    attributes = without_wrappers(sharded.patches.unpatched(module, dict(vars(module))))
+    attributes.pop("_is_accelerate_prepared", None)
+    return attributes | {"_parameters": parameters}
+
+
+def _pickled_state(sharded: ShardedModel, module: nn.Module) -> Any:
+    """The class's own method decides, on a stand-in that has the plain attributes."""
+    plain = object.__new__(type(module))
+    vars(plain).update(_plain_attributes(sharded, module))
+    return plain.__getstate__()
+
+
+def _copy_module(sharded: ShardedModel, module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    twin = memo[id(module)] = object.__new__(type(module))
+    vars(twin).update(copy.deepcopy(_plain_attributes(sharded, module), memo))
+    return twin
+
+
+def _plain_parameter(sharded: ShardedModel, param: ManagedParam, device: torch.device) -> nn.Parameter:
+    return nn.Parameter(sharded.copy_of_whole(param, device), param.public.requires_grad)
+
+
+def _copy_parameter(sharded: ShardedModel, param: ManagedParam, memo: dict[int, Any]) -> nn.Parameter:
+    return _plain_parameter(sharded, param, param.context.device)
+
+
+def _reduce_parameter(sharded: ShardedModel, param: ManagedParam, protocol: int) -> Any:
+    """pickle keeps every copy until it is done, and an offloaded model's would not fit on the device."""
+    device = torch.device("cpu") if param.spec.is_paged else param.context.device
+    return _plain_parameter(sharded, param, device).__reduce_ex__(protocol)
