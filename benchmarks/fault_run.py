@@ -114,7 +114,7 @@ def launch(job, folder, layout, kill=None):
         dp = layout[0] // (layout[1].get("tp_degree", 1) * layout[1].get("pp_degree", 1))
         batches = dict(per_device_train_batch_size=GLOBAL_BATCH // 2, gradient_accumulation_steps=2 // dp)
         trainer = replace(job, args=job.args | batches).make_trainer(folder, *layout)
-        trainer.kill = kill if kill and kill.rank == trainer.args.process_index else None
+        trainer.kill = kill if kill and kill.rank == trainer.args.local_process_index else None
         trainer.train(resume_from_checkpoint=last_step(folder) > 0)
         trainer.save_model(folder / "final")
 

@@ -65,8 +65,9 @@ class Connections:
 
     def __init__(self) -> None:
         self.entries: dict[tuple[Rows, torch.device, timedelta], _Entry] = {}
-        self.watchdog = Watchdog(_make_ring())
+        ring = _make_ring()
         self.detector = DeadlockDetector(self._count_started) if world_size() > 1 else None
+        self.watchdog = Watchdog(ring, self.detector)
         if world_size() > 1:
             # A gloo thread takes the GIL to free the last collective's tensors, which aborts Python once it is
             # shutting down. Destroying the groups would join the threads, but could hang after a failure.

@@ -97,7 +97,10 @@ class DeadlockDetector:
     def check(self) -> None:
         """Call it every `SAMPLE_SECONDS` while waiting for a peer to arrive. Raises if none ever will."""
         self.is_idle = True
-        reading = self._read()
+        try:
+            reading = self._read()
+        except dist.DistError:  # the store ends with rank 0, which may have finished its part
+            return
         if [rank.place for rank in reading] != [rank.place for rank in self._first_reading]:
             self._first_reading = reading
         elif reading and is_deadlock(self._first_reading, reading):

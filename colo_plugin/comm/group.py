@@ -25,7 +25,6 @@ T = TypeVar("T")
 Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
 COMBINE: dict[Any, Callable[..., torch.Tensor]] = {SUM: torch.add, MAX: torch.maximum}
-_ARRIVAL_TAG = 1
 _FIRST_VALUES = 510  # over gloo every decision starts with this many, since it aborts on tensors of unequal size
 _CALL_IT_EVERYWHERE = "Call it on all ranks, outside any `if is_main_process:`, or call gather_model(model) first."
 
@@ -265,18 +264,6 @@ class Group:
     def barrier(self, about: str) -> None:
         self.all_reduce_max([0], about)
 
-    def monitored_barrier(self, timeout: timedelta, about: str) -> None:
-        """A barrier that some ranks may never reach. Its tag keeps it from being taken for their next collective."""
-        host = self.channel.host
-        if host is None:
-            return
-        peers = range(1, self.size) if self.index == 0 else [0]
-        steps = (host.recv, host.send) if self.index == 0 else (host.send, host.recv)
-        with self.waiting_for(about):
-            for step in steps:
-                for work in [step([torch.zeros(1, device="cpu")], peer, _ARRIVAL_TAG) for peer in peers]:
-                    work.wait(timeout)
-
     def broadcast_object(self, value: T, about: str, source: int = 0) -> T:
         """One rank's Python value, on all of them."""
         box = [value]
@@ -285,6 +272,15 @@ class Group:
             with self.waiting_for(about):
                 dist.broadcast_object_list(box, self.ranks[source], self.channel.host)
         return value if self.index == source else box[0]
+
+    def scatter_object(self, values: Sequence[T] | None, about: str) -> T | None:
+        """The first rank's Python values, one for each rank, or its `None` for all."""
+        self.require_all(about)
+        box: list[Any] = [None]
+        given = list(values or [None] * self.size) if self.index == 0 else None
+        with self.waiting_for(about):
+            dist.scatter_object_list(box, given, self.ranks[0], self.channel.host)
+        return box[0]
 
     def all_gather_object(self, value: T, about: str) -> list[T]:
         """Every rank's Python value, on all of them."""

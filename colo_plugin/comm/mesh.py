@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from colo_plugin.comm.connections import SMALLEST_SLOT, connections, world_group
 from colo_plugin.comm.dims import AXES, BATCH, GRADIENT, REPLICA, ParallelDims
 from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.comm.world_calls import WorldCalls
 
 LARGEST_SLOT = 2**21  # bytes; larger ones fall out of the cache
 _NAMES = {("tp",): "tensor-parallel", ("pp",): "pipeline", BATCH: "data-parallel", REPLICA: "model-parallel"}
@@ -38,6 +39,7 @@ class ParallelMesh:
         self.pp = self.group("pp")
         self.batch = self.group(*BATCH)  # one rank of each replica
         self.replica = self.group(*REPLICA)
+        self.world_calls = WorldCalls(dims, self.world, self.batch)
         self.watchdog = connections().watchdog
         connections().release_unused(self.world)
 

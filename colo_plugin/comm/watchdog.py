@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,9 +14,12 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from colo_plugin.comm import deadlock
+from colo_plugin.comm.deadlock import DeadlockDetector, OutOfStep
 from colo_plugin.comm.group import CommunicationError, world_rank, world_size
 
 GRACE_SECONDS = 10.0
+_MOST_SECONDS_TO_FOLLOW = 1800.0
 _MESSAGE_BYTES = 2048
 
 
@@ -32,19 +36,23 @@ class Watchdog:
     A launcher ends only its own machine's ranks, and NCCL does not notice a dead peer, but a closed socket does.
     """
 
-    def __init__(self, ring: Ring | None) -> None:
+    def __init__(self, ring: Ring | None, detector: DeadlockDetector | None = None) -> None:
         self.ring = ring
+        self.detector = detector
         self.is_watching = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, ends_with_first: bool = False) -> Iterator[None]:
+        """With `ends_with_first`, the first rank to leave ends the watch on all, and so waits for none."""
         if self.ring is None or self.is_watching:
             yield
             return
-        watch = _Watch(self.ring)
+        watch = _Watch(self.ring, ends_with_first)
         self.is_watching = True
         try:
             yield
+            watch.say("")
+            self._wait_for_previous(watch)
         except BaseException as error:
             if isinstance(error, CommunicationError | dist.DistError) or "/gloo/" in str(error):
                 watch.heard.wait(2)  # the first cause may be on its way
@@ -56,10 +64,23 @@ class Watchdog:
             self.is_watching = False
             watch.close()
 
+    def _wait_for_previous(self, watch: _Watch) -> None:
+        """A listener cannot be interrupted, and one that is left behind may abort Python at exit."""
+        if self.detector is None:
+            return
+        deadline = time.monotonic() + _MOST_SECONDS_TO_FOLLOW
+        with self.detector.during("the end of training or evaluation"):
+            while not watch.heard.wait(deadlock.SAMPLE_SECONDS) and time.monotonic() < deadline:
+                try:
+                    self.detector.check()
+                except OutOfStep as error:
+                    raise CommunicationError(f"A call needs every rank, but {error}.") from None
+
 
 class _Watch:
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: Ring, ends_with_first: bool) -> None:
         self.ring = ring
+        self.ends_with_first = ends_with_first
         self.cause = ""
         self.heard = threading.Event()
         self.left = threading.Event()
@@ -89,6 +110,8 @@ class _Watch:
         except RuntimeError:
             self.cause = f"rank {previous} died or stopped answering"
         self.heard.set()
+        if self.ends_with_first and not self.cause:
+            self.say("")  # it goes round the ring, back to the rank that left
         if self.cause:
             self.say(self.cause)
             if not self.left.wait(GRACE_SECONDS):

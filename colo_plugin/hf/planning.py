@@ -17,6 +17,7 @@ from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.comm.group import Group
 from colo_plugin.config import Settings, format_bytes, refuse
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
+from colo_plugin.hf import arguments
 from colo_plugin.hf.models.structure import describe, pretrained_within
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
@@ -33,6 +34,11 @@ def _recomputes(model: nn.Module | None, args: Any = None) -> bool:
     is_asked_for = any(getattr(args, name, False) for name in ("activation_checkpointing", "gradient_checkpointing"))
     modules = model.modules() if model is not None else ()
     return is_asked_for or any(vars(module).get("gradient_checkpointing") for module in modules)
+
+
+def samples_in_groups(args: Any) -> bool:
+    """As GRPO and RLOO do."""
+    return hasattr(args, "num_generations")
 
 
 def _hardware(settings: Settings, world: Group, torch_device: torch.device) -> Hardware:
@@ -107,6 +113,7 @@ class TrainerDriver:
         # Fewer replicas take more microbatches each, so the global batch stays the stock Trainer's.
         before, after = (ParallelDims.of(settings, world.size) for settings in (given, best.settings))
         self.trainer.args.gradient_accumulation_steps *= before.dp // after.dp
+        arguments.hand_over(self.trainer, [self.trainer.args], best.settings)
         return best.settings, best
 
     def recomputes(self, model: nn.Module | None) -> bool:
@@ -161,7 +168,9 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
     # A layout that would be refused is no choice, so pipelines and split sequences go to models known to allow them.
     is_plain_decoder = bool(getattr(getattr(pretrained_within(model), "config", None), "base_model_pp_plan", None))
     keeps_batches = (
-        not args.accelerator_config.split_batches and getattr(args, "train_sampling_strategy", "") != "batch_rebalance"
+        not args.accelerator_config.split_batches
+        and getattr(args, "train_sampling_strategy", "") != "batch_rebalance"
+        and not samples_in_groups(args)
     )
 
     def allows(settings: Settings) -> bool:

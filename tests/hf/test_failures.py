@@ -17,8 +17,7 @@ from transformers import TrainerCallback
 
 from benchmarks import fault_run
 from colo_plugin.checkpoint import folders
-from colo_plugin.comm import watchdog
-from colo_plugin.hf.models import saving
+from colo_plugin.comm import deadlock, watchdog
 from tests.ranks import RanksFailed, free_port, on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, train
 
@@ -33,8 +32,8 @@ class During(TrainerCallback):
         self.actions = actions
 
     def on_step_begin(self, args, state, control, **_):
-        if state.global_step == 1 and args.process_index in self.actions:
-            self.actions[args.process_index]()
+        if state.global_step == 1 and int(os.environ.get("RANK", 0)) in self.actions:
+            self.actions[int(os.environ.get("RANK", 0))]()
 
 
 def errors_of(actions, num_ranks, plugin, folder=None, **args):
@@ -106,7 +105,7 @@ def test_saving_on_the_main_process_alone_gets_a_message(tmp_path, monkeypatch, 
             (trainer.save_model if call == "save_model" else trainer.accelerator.save_state)(str(tmp_path / "alone"))
         trainer.accelerator.wait_for_everyone()
 
-    monkeypatch.setattr(saving, "MOST_SECONDS_TO_ARRIVE", 1)
+    monkeypatch.setattr(deadlock, "SAMPLE_SECONDS", 0.05)
     with pytest.raises(RanksFailed, match="Call it on all ranks"):
         on_ranks(2, job)
     assert not (tmp_path / "alone").exists()

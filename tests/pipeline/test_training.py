@@ -163,7 +163,7 @@ def test_a_layer_that_reads_another_stages_weight_is_refused_on_every_rank():
 def test_stages_that_draw_different_tokens_stop_before_the_update():
     class Masking(Trainer):
         def compute_loss(self, model, inputs, **options):
-            inputs["input_ids"] = inputs["input_ids"].roll(self.args.process_index)
+            inputs["input_ids"] = inputs["input_ids"].roll(torch.distributed.get_rank())
             return super().compute_loss(model, inputs, **options)
 
     with pytest.raises(RanksFailed, match="different tokens") as failure:

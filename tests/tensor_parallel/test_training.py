@@ -70,7 +70,7 @@ def test_replicas_stay_bitwise_equal_with_dropout_a_random_collator_and_a_seed_f
         trainer = Job("gpt2", config, options={"data_collator": mask_at_random}).make_trainer(
             tmp_path, 2, dict(tp_degree=2)
         )
-        torch.manual_seed(trainer.args.process_index)
+        torch.manual_seed(torch.distributed.get_rank())
         torch.nn.init.normal_(trainer.model.transformer.wpe.weight)
         block, seen = trainer.model.transformer.h[1], {}
         block.register_forward_hook(lambda _, __, output: seen.update(replicated=output.detach().clone()))
@@ -110,7 +110,7 @@ def test_a_sharded_weight_never_passes_for_the_whole(tmp_path):
             with pytest.raises(RuntimeError, match="shard"):
                 read()
         with pytest.raises(RuntimeError, match="different tokens"):
-            model(torch.full((1, 4), 3 + trainer.args.process_index))
+            model(torch.full((1, 4), 3 + torch.distributed.get_rank()))
         with pytest.raises(RuntimeError, match="outside the vocabulary"):
             model(torch.full((1, 4), 67))
 

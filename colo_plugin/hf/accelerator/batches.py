@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import functools
-import logging
+import random
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from colo_plugin.comm.group import Group
-
-logger = logging.getLogger("colo_plugin")
+from colo_plugin.hf.accelerator.data_check import check_first_batch, digest_of, stream_of
+from colo_plugin.hf.accelerator.streams import rows_if_short
+from colo_plugin.params.rng import RngFork
 
 
 class SharedBatches:
-    """The first rank's batch wins, since a collator or a dataset may draw at random."""
+    """The first rank's batch wins, since a collator or a dataset may draw at random.
 
-    def __init__(self, batches: Iterator[Any], replica: Group, device: torch.device | None) -> None:
+    With a `stream`, the first batch also shows whether the ranks read different rows from it.
+    """
+
+    def __init__(self, batches: Iterator[Any], replica: Group, device: torch.device | None, stream: Any = None) -> None:
         self.batches = batches
         self.replica = replica
         self.device = device
+        self.stream = stream
 
     def __iter__(self) -> SharedBatches:
         return self
@@ -35,13 +41,16 @@ class SharedBatches:
         shared = self.replica.broadcast_object(
             None if self.replica.index else send_to_device(batch, "cpu"), "the next batch"
         )
+        if self.stream is not None:
+            stream, self.stream = self.stream, None
+            check_first_batch(stream, digest_of(batch) == digest_of(shared), self.replica)
         if self.replica.index == 0:
             return batch
         return send_to_device(shared, self.device) if self.device else shared
 
 
 def share_batches(loader: Any, replica: Group) -> Any:
-    if replica.size > 1 and not hasattr(loader, "colo_replica"):
+    if (replica.size > 1 or isinstance(loader.dataset, IterableDataset)) and not hasattr(loader, "colo_replica"):
         kind: Any = type(loader)
         vars(object)["__class__"].__set__(loader, _sharing(kind))  # accelerate's loaders hide the setter
         loader.colo_replica = replica
@@ -50,54 +59,31 @@ def share_batches(loader: Any, replica: Group) -> Any:
 
 @functools.cache
 def _sharing(kind: Any) -> type:
+    def noting_the_last(self: Any) -> Iterator[Any]:
+        for batch in kind.__iter__(self):
+            if self.end_of_dataloader:
+                self.colo_rows_that_count = rows_if_short(batch, self.batch_size)
+            yield batch
+
     def iterate(self: Any) -> SharedBatches:
-        return SharedBatches(kind.__iter__(self), self.colo_replica, self.device)
+        stream = stream_of(self) if hasattr(self, "colo_source") else None
+        own = kind.__iter__(self) if stream is None else noting_the_last(self)
+        return SharedBatches(own, self.colo_replica, self.device, stream)
 
     return type(kind.__name__, (kind,), {"__iter__": iterate})
 
 
-class CountedStream(IterableDataset[Any]):
-    """Hides a stream's own shards, which may be unequal, so that all replicas take turns on one order of rows."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-        self.num_rows = 0
-
-    def __iter__(self) -> Iterator[Any]:
-        self.num_rows = 0
-        for row in self.stream:
-            self.num_rows += 1
-            yield row
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(epoch)
-
-
-class SizedStream(CountedStream):
-    def __len__(self) -> int:
-        return len(self.stream)
-
-
-def with_counted_stream(loader: DataLoader[Any]) -> DataLoader[Any]:
-    kind = SizedStream if hasattr(loader.dataset, "__len__") else CountedStream
-    twin = object.__new__(type(loader))
-    if loader.num_workers > 1:
-        logger.warning("[colo] A stream is read by one worker, since each further one would repeat some rows.")
-    vars(twin).update(vars(loader), dataset=kind(loader.dataset), num_workers=min(loader.num_workers, 1))
-    return twin
-
-
-def rows_in_last_round(loader: Any) -> int:
-    """How many rows of the last gathered batch are real, and not repeats that keep the replicas in step. 0 is all."""
-    turns = loader.dataset
-    stream = getattr(turns, "dataset", None)
-    if not isinstance(stream, CountedStream):
-        return max(loader.remainder, 0)
-    if turns.drop_last:
-        return 0
-    # With a worker process the count is its own, so the stream is counted once more here.
-    return (stream.num_rows or sum(1 for _ in stream)) % (loader.batch_size * turns.num_processes)
+def share_random_state(replica: Group, device: torch.device) -> None:
+    """A script may seed by rank, as `set_seed(device_specific=True)` does, and then draw noise for a shared batch."""
+    if replica.size == 1:
+        return
+    generators = RngFork(device).generators
+    mine = random.getstate(), np.random.get_state(), [generator.get_state() for generator in generators]
+    of_python, of_numpy, of_torch = replica.broadcast_object(mine, "the random state")
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    for generator, state in zip(generators, of_torch, strict=True):
+        generator.set_state(state)
 
 
 def gather_rows(data: Any, dp: Group) -> Any:

@@ -15,8 +15,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from colo_plugin.comm.dims import BATCH, ParallelDims
 from colo_plugin.config import Settings, refuse
-from colo_plugin.hf.accelerator import batches
+from colo_plugin.hf.accelerator import batches, streams
+from colo_plugin.hf.accelerator.data_check import check_loader
+from colo_plugin.hf.planning import LoopDriver
 from colo_plugin.hf.session import Session
+from colo_plugin.tensor import ColoTensor
 
 
 class ReplicasAsProcesses(Accelerator):
@@ -39,16 +42,23 @@ class ReplicasAsProcesses(Accelerator):
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
         mesh, config = self.colo.ensure_mesh(), self.dataloader_config  # type: ignore[has-type]
-        is_new = not getattr(data_loader, "_is_accelerate_prepared", False)
-        if is_new and isinstance(data_loader.dataset, IterableDataset) and mesh.batch.size > 1:
-            data_loader = batches.with_counted_stream(data_loader)
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), mesh.replica)
+        source = data_loader
+        if isinstance(source.dataset, IterableDataset) and mesh.batch.size > 1:
+            data_loader = streams.dealing(source, mesh.batch, config.split_batches)
         if not config.even_batches and mesh.batch.size > 1:
             refuse(["even_batches=False would leave some ranks waiting for a step that others skip. Remove it."])
         self.dataloader_config = replace(config, dispatch_batches=False)  # dispatching sends to the whole world
         try:
-            return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), mesh.replica)
+            prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
         finally:
             self.dataloader_config = config
+        prepared.colo_source = source
+        if isinstance(self.colo.driver, LoopDriver):  # a Trainer checks the loaders that it runs, prepared or not
+            check_loader(prepared, mesh, {"gradient_accumulation_steps": self.gradient_accumulation_steps})
+            batches.share_random_state(mesh.replica, self.device)
+        return batches.share_batches(prepared, mesh.replica)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         return batches.share_batches(
@@ -65,17 +75,27 @@ class ReplicasAsProcesses(Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         state = self.gradient_state
-        num_rows = (batches.rows_in_last_round(state.active_dataloader) if state.end_of_dataloader else 0) or None
+        # The last round may end in repeats. A stream's are known to each replica, and others' to accelerate.
+        num_own_rows = num_rows = None
+        if state.end_of_dataloader and isinstance(state.active_dataloader.dataset, IterableDataset):
+            num_own_rows = streams.rows_that_count(state.active_dataloader)
+        elif state.end_of_dataloader and state.remainder > 0:
+            num_rows = state.remainder
         values = (
             input_data.values() if hasattr(input_data, "values") and not torch.is_tensor(input_data) else [input_data]
         )
         if not use_gather_object and all(map(torch.is_tensor, tree_leaves(list(values)))):
-            return recursively_apply(lambda rows: rows[:num_rows], self.gather(input_data))
-        replicas = self._colo_replicas().all_gather_object(input_data, "the objects to gather")
-        return input_data if len(replicas) == 1 else [row for rows in replicas for row in rows][:num_rows]
+            own = recursively_apply(lambda rows: torch.atleast_1d(rows)[:num_own_rows], input_data)
+            return recursively_apply(lambda rows: rows[:num_rows], self.gather(own))
+        replicas = self._colo_replicas().all_gather_object((input_data, num_own_rows), "the objects to gather")
+        if len(replicas) == 1:
+            return input_data
+        return [row for rows, count in replicas for row in list(rows)[:count]][:num_rows]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def combine(value: torch.Tensor) -> torch.Tensor:
+            if isinstance(value, ColoTensor):  # a sharded weight is one tensor for all the replicas
+                return value.detach() * (self.num_processes if reduction == "sum" else 1)
             everyone = self.gather(value.unsqueeze(0))
             if reduction == "max":
                 return everyone.amax(0)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from colo_plugin.checkpoint.files import write_json
 from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
 from colo_plugin.hf.session import Session
 from colo_plugin.memory.device import Kind, Place
+
+logger = logging.getLogger("colo_plugin")
 
 
 class MemoryCallback(TrainerCallback):
@@ -32,13 +36,14 @@ class MemoryCallback(TrainerCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.session.ensure_engine().statistics.start_step()
 
-    def count_tokens(self, model: nn.Module, inputs: dict[str, Any]) -> int:
+    def count_tokens(self, model: nn.Module, inputs: Any) -> int:
         """Count a microbatch's tokens, and return the operations that the whole model spends on them."""
         if self.flops_a_token is None:
             params = self.session.models[model].params
             multiplied = [param for param in params if not isinstance(param.owners[0][0], nn.Embedding)]
             self.flops_a_token = 6 * sum(param.spec.shape.numel() for param in multiplied)
-        tokens = inputs.get(getattr(model, "main_input_name", "input_ids"))
+        # Other batches, such as a list of prompts, have no tokens yet.
+        tokens = inputs.get(getattr(model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
         count = tokens.numel() if hasattr(tokens, "numel") else 0  # type: ignore[union-attr]
         self.num_tokens += count
         return count * self.flops_a_token
@@ -65,13 +70,17 @@ class MemoryCallback(TrainerCallback):
         if session.ensure_mesh().world.index == 0:
             report = {
                 "version": REPORT_VERSION,
-                "model": getattr(model, "name_or_path", "") or type(model).__name__,
+                "model": str(getattr(model, "name_or_path", "") or type(model).__name__),
                 "layout": layout_of(session),
                 "predicted": session.estimate and session.estimate.as_report(),
                 "ranks": ranks,
             }
-            Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-            write_json(Path(args.output_dir) / REPORT_NAME, report)
+            path = Path(args.output_dir) / REPORT_NAME
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_json(path, report)
+            except OSError as error:
+                logger.warning(f"[colo] Training ended, but the memory report could not be written to {path}: {error}")
 
 
 def layout_of(session: Session) -> dict[str, Any]:
