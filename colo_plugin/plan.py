@@ -12,7 +12,7 @@ from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.params.spec import DTypes, ParamSpec
 from colo_plugin.params.structure import ModelStructure
-from colo_plugin.pipeline.partition import Partition, assign_stages, partition_layers
+from colo_plugin.pipeline.partition import Partition, assign_buffers, assign_stages, partition_layers
 from colo_plugin.tensor_parallel.plan import TensorPlan, plan_tensor_parallel
 from colo_plugin.zero.chunking import ChunkSpec, group_into_chunks
 
@@ -25,6 +25,7 @@ class Plan:
     specs: Mapping[str, ParamSpec]
     tensor_parallel: TensorPlan
     partition: Partition
+    buffer_stages: Mapping[str, int]  # the pipeline stage that updates each buffer
 
     @cached_property
     def chunks(self) -> list[list[ChunkSpec]]:
@@ -42,7 +43,7 @@ def build_plan(
     read_early: frozenset[str] = frozenset(),
     tensor_parallel: TensorPlan | None = None,
 ) -> Plan:
-    """`read_early` names parameters that were seen in use before the first layer, which the first stage then holds.
+    """`read_early` names parameters and buffers seen in use before the first layer, which the first stage then holds.
 
     `tensor_parallel` is slow to find, so that of an earlier plan with the same tp degree may be passed in.
     """
@@ -71,4 +72,4 @@ def build_plan(
         )
 
     specs = {name: specify(name, parameter) for name, parameter in structure.parameters.items()}
-    return Plan(dims, specs, tensor_parallel, partition)
+    return Plan(dims, specs, tensor_parallel, partition, assign_buffers(structure, partition, pp_stages, read_early))

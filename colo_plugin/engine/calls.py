@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from colo_plugin.engine.engine import Engine
+from colo_plugin.params.parameter import params_within
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_within, lineage
-from colo_plugin.pipeline.relay import relay
 
 
 def run_calls_in_engine(structure: ModelStructure, engine: Engine, patches: Patches) -> None:
@@ -21,20 +21,43 @@ def run_calls_in_engine(structure: ModelStructure, engine: Engine, patches: Patc
     main_stack = next(iter(structure.stacks), "")
     engine.watch(list(structure.modules.values()), patches)
     for name, module in structure.modules.items():
+        # Not `forward`, which TRL replaces and peft bypasses.
         if name in above_layers or isinstance(module, nn.Embedding):
-            # Not `forward`, which TRL replaces and peft bypasses.
             patches.wrap(module, "_call_impl", partial(_call, engine, module, is_within(main_stack, name)))
+        elif engine.pipeline and not is_within(name, main_stack) and _is_on_last_stage(module, engine):
+            patches.wrap(module, "_call_impl", partial(_call_head, engine, module))
+
+
+def _is_on_last_stage(module: nn.Module, engine: Engine) -> bool:
+    params = params_within(module)
+    return bool(params) and all(engine.mesh.pp.size - 1 in param.spec.pp_stages for param in params)
 
 
 def _call(
     engine: Engine, module: nn.Module, spans_stages: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    context, pipeline = engine.context, engine.pipeline
-    if context.is_running:
+    if engine.context.is_running:
         return call(*args, **kwargs)
-    if pipeline and spans_stages and pipeline.stages.run is None:
-        with torch.set_grad_enabled(context.state.is_probing and torch.is_grad_enabled()):
-            return relay(pipeline, lambda: _call(engine, module, spans_stages, call, *args, **kwargs))
-    inputs = tree_leaves((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
-    with engine.forward_pass(next((x for x in inputs if isinstance(x, torch.Tensor)), None), module.training):
+    inputs = _tensors((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
+    run = partial(_run, engine, module, inputs[0] if inputs else None, partial(call, *args, **kwargs))
+    if spans_stages and engine.unscheduled and engine.unscheduled.stages.run is None:
+        return engine.unscheduled.forward(run, inputs)
+    return run()
+
+
+def _call_head(engine: Engine, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A loop may apply a module of the last stage to the model's output, and every rank needs the result."""
+    assert engine.unscheduled is not None
+    if engine.context.is_running or engine.unscheduled.stages.run is not None:
         return call(*args, **kwargs)
+    run = partial(_run, engine, module, None, partial(call, *args, **kwargs))
+    return engine.unscheduled.on_last_stage(run, _tensors((args, kwargs)))
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _run(engine: Engine, module: nn.Module, tokens: torch.Tensor | None, call: Callable[[], Any]) -> Any:
+    with engine.forward_pass(tokens, module.training):
+        return call()

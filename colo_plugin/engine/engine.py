@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from torch import nn
 
 from colo_plugin.comm.group import MAX
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.config import Settings
+from colo_plugin.config import Refusal, Settings
+from colo_plugin.engine.buffers import Buffers
 from colo_plugin.engine.gradients import Gradients
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.statistics import Statistics
@@ -24,7 +27,11 @@ from colo_plugin.params.slots import restore_wrappers
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.pipeline.executor import Executor
 from colo_plugin.pipeline.stage import Stages, Unwind
+from colo_plugin.pipeline.unscheduled import BARE_BACKWARD, UnscheduledCalls
+from colo_plugin.tensor_parallel.hooks import is_watched
 from colo_plugin.zero.store import ParamStore
+
+logger = logging.getLogger("colo_plugin")
 
 
 class Engine:
@@ -49,14 +56,21 @@ class Engine:
         self.statistics = Statistics(self.device, mesh)
         self.store = ParamStore(self.device, mesh, self.context, settings.placement, self._sample_memory)
         self.gradients = Gradients(self.store, mesh, loss_scale)
+        self.buffers = Buffers(mesh)
         self.pipeline: Executor | None = None
+        self.unscheduled: UnscheduledCalls | None = None
         if settings.pp > 1:
-            stages = Stages(self.context, settings.pp * settings.virtual_stages_per_rank)
-            self.pipeline = Executor(stages, mesh.pp, settings.pick_schedule(recomputes))
+            stages = Stages(self.context, settings.pp, settings.pp * settings.virtual_stages_per_rank, is_watched)
+            self.pipeline = Executor(stages, mesh, settings.pick_schedule(recomputes))
+            self.unscheduled = UnscheduledCalls(self.pipeline, mesh.tp, mesh.replica)
         self.seed = mesh.world.broadcast_object(torch.initial_seed(), "the seed")
         self.rng = RngFork(self.context.device)
         self.num_forwards = 0  # in this step
         self._modules: list[list[nn.Module]] = []
+        self._has_warned = False
+        self._has_run_backward = False  # in this step
+        self._is_in_bare_backward = False
+        self.context.on_bare_backward = self._join_bare_backward
 
     @property
     def holds_whole_weights(self) -> bool:
@@ -80,7 +94,12 @@ class Engine:
         has_lazy_logits = has_graph or state.wants_loss_only
         is_in_step = (has_graph or is_training) and not state.is_probing
         activity = None if is_in_step else "probe" if state.is_probing else ("inference", has_lazy_logits)
+        if not state.is_probing:
+            mesh.tp.require_all(f"a forward pass {'with' if has_graph else 'without'} gradients")
+        self._is_in_bare_backward = False  # one may have raised
         restore_wrappers(itertools.chain(*self._modules))
+        if has_graph and is_training and not state.is_probing:
+            self.buffers.before_forward()
         if has_graph:
             self.gradients.reopen()
         size = (tokens.numel(), tokens.shape[-1]) if tokens is not None and tokens.dim() else (0, 0)
@@ -117,45 +136,92 @@ class Engine:
             torch._assert_async(
                 extremes.sum() == 0,
                 "The tensor-parallel ranks ran the model on different tokens. Take batches from a prepared data "
-                "loader, and draw random masks in its collator.",
+                "loader, and draw random masks in its collator. If you shard the data yourself, do it by replica: "
+                "accelerator.process_index and num_processes.",
             )
         if self.pipeline:
             self.pipeline.stages.note_input(fingerprint)
 
     @contextmanager
     def backward_pass(self, is_last: bool) -> Iterator[None]:
+        self._begin_backward()
+        with self._finishing_backward(is_last):
+            yield
+
+    def _begin_backward(self) -> None:
+        self._has_run_backward = True
         self.gradients.reopen()
         restore_wrappers(itertools.chain(*self._modules))
         self.store.begin_backward()
+
+    @contextmanager
+    def _finishing_backward(self, is_last: bool) -> Iterator[None]:
         with self.device.computing(), self.context.using(is_backward=True, is_last_backward=is_last):
             yield
             self.context.run_overlapped()
             self.store.finish_backward()
         self.statistics.sample("backward")
 
+    def _join_bare_backward(self) -> None:
+        """The script has called `loss.backward()`. Nothing says whether the step follows, so it is taken to."""
+        if self._is_in_bare_backward or (self.pipeline and self.pipeline.stages.run):
+            return
+        if self.pipeline:
+            raise Refusal(BARE_BACKWARD)
+        if self.gradients.loss_scale:
+            if self.autocast_dtype == torch.float16 or self._has_run_backward:
+                raise Refusal("fp16 scales the loss, which loss.backward() skips. Call accelerator.backward(loss).")
+            self.gradients.loss_scale = None  # for fp16 weights, the scale was the plugin's own idea
+        self._is_in_bare_backward = True
+        self._begin_backward()
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish_bare_backward)
+
+    def _finish_bare_backward(self) -> None:
+        self._is_in_bare_backward = False
+        with self._finishing_backward(is_last=True):
+            pass
+        self._finish_gradients()
+
+    def _finish_gradients(self) -> None:
+        self.gradients.finish()
+        self.buffers.is_due = True
+
     def backward(self, loss: torch.Tensor, is_last: bool, **options: Any) -> None:
         """`is_last` says that the step follows, so the gradients' reduction can overlap with this pass."""
-        if self.pipeline:
-            raise RuntimeError(
-                "A pipeline runs the forward and backward passes of a whole step together. Call "
-                "accelerator.pipeline_step(loss_of, batches), or let a Trainer's training_step call super()."
-            )
-        with self.backward_pass(is_last):
-            self.gradients.scaled(loss).backward(**options)
+        if self.unscheduled:
+            self._warn_of_idle_stages()
+            self.unscheduled.backward(self.gradients.scaled(loss), partial(self.backward_pass, is_last), **options)
+        else:
+            with self.backward_pass(is_last):
+                self.gradients.scaled(loss).backward(**options)
         if is_last:
-            self.gradients.finish()
+            self._finish_gradients()
+
+    def _warn_of_idle_stages(self) -> None:
+        if not self._has_warned and self.mesh.world.index == 0:
+            logger.warning(
+                f"[colo] This loop runs one microbatch at a time, so only one of the {self.mesh.pp.size} pipeline "
+                "stages works at any moment. To overlap them, call accelerator.pipeline_step(loss_of, microbatches), "
+                "or let a Trainer's training_step call super()."
+            )
+        self._has_warned = True
 
     def run_pipeline(self, loss_of: Callable[[int], torch.Tensor], signatures: Sequence[Hashable]) -> torch.Tensor:
         """Run every microbatch forward and backward. Every rank gets the sum of their losses."""
         assert self.pipeline is not None
+        self.mesh.replica.require_all("a training step of the pipeline")
         microbatches = _Microbatches(self, loss_of)
         self.pipeline.run(microbatches, signatures)
-        self.gradients.finish()
+        self._finish_gradients()
         return self.mesh.pp.broadcast(microbatches.total, self.mesh.pp.size - 1)
 
     def finish_step(self) -> None:
         self.context.start_step(self.context.state.num_updates + 1)
         self.num_forwards = 0
+        self._has_run_backward = False
+        self.buffers.after_step()
+        if self.unscheduled:
+            self.unscheduled.clear()
         self.statistics.finish_step()
 
 
@@ -167,7 +233,9 @@ class _Microbatches:
 
     def loss(self, microbatch: int) -> torch.Tensor:
         with self.engine.device.scoring():
-            loss = self.loss_of(microbatch)
+            return self.loss_of(microbatch)
+
+    def accept(self, loss: torch.Tensor) -> torch.Tensor:
         self.total += loss.detach().reshape(())
         return self.engine.gradients.scaled(loss)
 

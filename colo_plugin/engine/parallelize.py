@@ -51,7 +51,8 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if units or mesh.batch.size > 1:
         mark_boundaries(structure, engine.store, units, linears, patches)
     if engine.pipeline:
-        engine.pipeline.stages.add(structure, plan.partition, patches)
+        engine.pipeline.stages.add(structure, plan.partition, plan.buffer_stages, patches)
+    engine.buffers.add(structure.root, plan.buffer_stages, patches)
     run_calls_in_engine(structure, engine, patches)
     guard(structure, params, engine, patches)
 

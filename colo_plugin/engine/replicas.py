@@ -13,7 +13,7 @@ from colo_plugin.tensor.deferred import Deferred
 from colo_plugin.tensor.on_disk import sample_checksum
 
 
-def _checksum(tensor: torch.Tensor) -> int:
+def checksum(tensor: torch.Tensor) -> int:
     if isinstance(tensor, Deferred):  # still as the file has it
         return sample_checksum(tensor)
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -29,7 +29,7 @@ def make_replicas_equal(model: nn.Module, world: Group) -> None:
     outline = zlib.crc32(repr([(name, t.shape, t.dtype, t.requires_grad) for name, t in named]).encode())
     if len(set(world.all_gather_object(outline, "the model's outline"))) > 1:
         refuse(["The ranks built different models. Give all the same parameters, dtypes and frozen weights."])
-    sums = [_checksum(tensor) for _, tensor in named]
+    sums = [checksum(tensor) for _, tensor in named]
     extremes = world.all_reduce_max([*sums, *(-value for value in sums)], "the initial weights")
     for (_, tensor), highest, lowest in zip(named, extremes, extremes[len(named) :], strict=False):
         if highest != -lowest:

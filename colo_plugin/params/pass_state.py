@@ -49,6 +49,7 @@ class PassContext:
     def __init__(self, tp: Group, device: torch.device) -> None:
         self.tp = tp
         self.device = device
+        self.on_bare_backward: Callable[[], None] = lambda: None
         self._state = PassState()
         self._overlapped: list[WeightGradient] = []  # to run while the next reduction is in flight
         # Weight gradients go straight to their buffers. This stands in for the weights in autograd's graph.
@@ -88,10 +89,16 @@ class PassContext:
             return local.new_zeros(target.local_shape(world_rank()))
         return transfer(local, source, target, self.tp)
 
+    def note_backward(self) -> None:
+        """Called in backward, before a weight's gradient is added. The script may have begun the pass by itself."""
+        if not self._state.is_backward and torch.autograd._is_checkpoint_valid():  # false in `torch.autograd.grad`
+            self.on_bare_backward()
+
     def wants_weight_gradients(self) -> bool:
         """Called in backward: false when `torch.autograd.grad` asks for other gradients only."""
         if torch.is_grad_enabled():
             raise RuntimeError("ColoPlugin cannot take second derivatives. Remove create_graph=True, or the plugin.")
+        self.note_backward()
         return torch._C._will_engine_execute_node(self.anchor.grad_fn)  # type: ignore[arg-type]
 
     def run_soon(self, task: WeightGradient, can_overlap: bool = False) -> None:

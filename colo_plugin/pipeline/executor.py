@@ -9,13 +9,15 @@ from typing import Any, Protocol
 
 import torch
 
-from colo_plugin.comm.group import Group, Pending
+from colo_plugin.comm.group import Pending
+from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import WeightGradient
-from colo_plugin.pipeline.header import Header, tensors_of
+from colo_plugin.pipeline.header import Header
 from colo_plugin.pipeline.p2p import P2P, Payload
+from colo_plugin.pipeline.routes import Trail
 from colo_plugin.pipeline.schedule import Compute, Exchange, Message, Step, build_schedule
-from colo_plugin.pipeline.stage import StageRun, Stages
+from colo_plugin.pipeline.stage import StageRun, Stages, boundary_payload, open_payload, take_gradients, with_gradients
 
 MOST_EXCHANGES_IN_FLIGHT = 4
 Key = tuple[int, int]  # a virtual stage and a microbatch
@@ -25,7 +27,10 @@ class Microbatches(Protocol):
     """What the executor needs from the training loop."""
 
     def loss(self, microbatch: int) -> torch.Tensor:
-        """Run the model and the loss function. The result is what to differentiate."""
+        """Run the model and the loss function. On an early stage, the result is a dummy."""
+
+    def accept(self, loss: torch.Tensor) -> torch.Tensor:
+        """Count a true loss. The result is what to differentiate."""
 
     def backward_pass(self, is_last: bool) -> AbstractContextManager[Any]: ...
 
@@ -33,11 +38,12 @@ class Microbatches(Protocol):
 class Executor:
     """Runs this rank's share of each step, and remembers between steps what the stages send each other."""
 
-    def __init__(self, stages: Stages, group: Group, schedule: str) -> None:
+    def __init__(self, stages: Stages, mesh: ParallelMesh, schedule: str) -> None:
         self.stages = stages
-        self.group = group
+        self.mesh = mesh
+        self.group = mesh.pp
         self.schedule = schedule
-        self.p2p = P2P(group, ring=True, device=stages.context.device)
+        self.p2p = P2P(self.group, ring=True, device=stages.context.device)
         self.num_passes: int | None = None
         # Both ends know each batch's shapes, so a header is sent only for shapes not met before.
         self.headers: dict[Hashable, Header] = {}
@@ -49,6 +55,7 @@ class Executor:
         self.headers.clear()
         if passes_too:
             self.num_passes = None
+            self.stages.audit.restart()
 
     def note_passes(self, num_passes: int) -> None:
         """A stage that stops after its own layers also skips whatever the loss function would have put back."""
@@ -77,6 +84,8 @@ class Executor:
                 step.compute(action)
         step.finish_exchanges()
         self.stages.check_inputs()
+        self.stages.audit.review(step.trails)
+        self.stages.audit.conclude(self.mesh.world)
 
 
 class _Step:
@@ -91,6 +100,7 @@ class _Step:
         self.outputs: dict[Key, list[torch.Tensor]] = {}
         self.postponed: dict[Key, list[WeightGradient]] = {}
         self.in_flight: deque[Pending] = deque()
+        self.trails: list[Trail] = []
 
     def exchange(self, action: Exchange) -> None:
         """At one moment a rank sends at most one message, and each neighbour sends it at most one."""
@@ -168,23 +178,23 @@ class _Step:
                 self._backward(virtual_stage, microbatch)
 
     def _forward(self, virtual_stage: int, microbatch: int) -> None:
-        incoming, inputs = [], []
+        mesh, audit, incoming = self.executor.mesh, self.stages.audit, []
         if virtual_stage:
-            payload = self._take(Message(virtual_stage - 1, virtual_stage, microbatch))
-            incoming = payload["passes"]
-            flagged = zip(tensors_of(incoming), payload["needs_grad"], strict=True)
-            inputs = [tensor.requires_grad_() for tensor, needs_grad in flagged if needs_grad]
-        self.inputs[virtual_stage, microbatch] = inputs
-        run = StageRun(virtual_stage, incoming, len(incoming) if virtual_stage else self.executor.num_passes)
+            incoming = open_payload(self._take(Message(virtual_stage - 1, virtual_stage, microbatch)))
+        self.inputs[virtual_stage, microbatch] = with_gradients(incoming)
+        num_passes = len(incoming) if virtual_stage else self.executor.num_passes
+        run = StageRun(virtual_stage, incoming, num_passes, peers=None if microbatch else [mesh.tp, mesh.batch])
+        self.trails.append(run.trail)
         loss = self.stages.call(run, lambda: self.microbatches.loss(microbatch))
-        if virtual_stage == self.stages.num_virtual_stages - 1:
-            self.outputs[virtual_stage, microbatch] = [loss]
+        if self.stages.is_last(run):
+            audit.note(problem := audit.on_last(loss, run.trail))  # the step goes on, so that all ranks stop together
+            self.outputs[virtual_stage, microbatch] = [] if problem else [self.microbatches.accept(loss)]
             return
+        if run.goes_on and not run.trail.failure:
+            audit.note(audit.on_early(loss, run.trail))
         self.executor.note_passes(len(run.outgoing))
-        tensors = tensors_of(run.outgoing)
-        payload = {"passes": run.outgoing, "needs_grad": [tensor.requires_grad for tensor in tensors]}
-        self.outbox[Message(virtual_stage, virtual_stage + 1, microbatch)] = payload
-        self.outputs[virtual_stage, microbatch] = [tensor for tensor in tensors if tensor.requires_grad]
+        self.outbox[Message(virtual_stage, virtual_stage + 1, microbatch)] = boundary_payload(run.outgoing)
+        self.outputs[virtual_stage, microbatch] = with_gradients(run.outgoing)
 
     def _backward(self, virtual_stage: int, microbatch: int) -> None:
         outputs = self.outputs.pop((virtual_stage, microbatch))
@@ -194,8 +204,7 @@ class _Step:
         if outputs:
             torch.autograd.backward(outputs, grads)
         if virtual_stage:
-            sent = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs]
-            self.outbox[Message(virtual_stage, virtual_stage - 1, microbatch)] = sent
+            self.outbox[Message(virtual_stage, virtual_stage - 1, microbatch)] = take_gradients(inputs)
 
 
 def _by_direction(messages: Sequence[Message]) -> tuple[Message | None, Message | None]:

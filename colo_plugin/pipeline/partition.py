@@ -6,7 +6,7 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -125,6 +125,30 @@ def assign_stages(
             is_early = name in read_early or module in structure.embeddings or _feeds(path, structure)
             found[name].add(0 if is_early and module not in heads else partition.num_stages - 1)
     return {name: tuple(sorted(pp_stages)) for name, pp_stages in found.items()}
+
+
+def assign_buffers(
+    structure: ModelStructure,
+    partition: Partition,
+    pp_stages: Mapping[str, tuple[int, ...]],
+    used_early: Collection[str],
+) -> dict[str, int]:
+    """The pipeline stage on which each buffer gets its true updates. `pp_stages` are those of the parameters."""
+    stack = next(iter(structure.stacks), "")
+
+    def stage_of(prefix: str, path: str) -> int:
+        if partition.num_stages == 1:
+            return 0
+        if prefix != stack and is_within(prefix, stack):
+            return partition.stage_of(int(prefix[len(stack) + 1 :].split(".")[0]))
+        beside = {stages for name, stages in pp_stages.items() if name.rpartition(".")[0] == prefix}
+        is_early = (
+            path in used_early or _feeds(prefix, structure) or (beside == {(0,)} and not is_within(stack, prefix))
+        )
+        return 0 if is_early else partition.num_stages - 1
+
+    paths = [(prefix, f"{prefix}.{name}".lstrip(".")) for prefix, m in structure.modules.items() for name in m._buffers]
+    return {path: stage_of(prefix, path) for prefix, path in paths}
 
 
 def _feeds(name: str, structure: ModelStructure) -> bool:

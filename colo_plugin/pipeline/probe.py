@@ -18,7 +18,10 @@ from colo_plugin.pipeline.stage import Unwind
 
 
 def read_before_layers(specs: Mapping[str, ParamSpec], prober: Prober) -> frozenset[str]:
-    """The names of those parameters. Every weight is taken to be on another stage, so none is read."""
+    """The names of those parameters, and of the buffers that change there.
+
+    Every weight is taken to be on another stage, so none is read.
+    """
     structure, context = prober.structure, prober.context
     names: set[str] = set()
 
@@ -36,7 +39,12 @@ def read_before_layers(specs: Mapping[str, ParamSpec], prober: Prober) -> frozen
                 torch.no_grad(),
                 suppress(Unwind, Exception),  # the probe of the whole pipeline then reports it
             ):
-                structure.root(**inputs)
+                before = {name: buffer.clone() for name, buffer in structure.root.named_buffers()}
+                try:
+                    structure.root(**inputs)
+                finally:
+                    after = structure.root.named_buffers()
+                    names.update(name for name, buffer in after if name not in before or not buffer.equal(before[name]))
     return frozenset(names)
 
 

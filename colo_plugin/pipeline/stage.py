@@ -6,21 +6,31 @@ after the stage's own last layer an exception unwinds the call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from colo_plugin.comm.group import CommunicationError, Group
 from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.params.structure import ModelStructure
+from colo_plugin.params.structure import ModelStructure, is_within
+from colo_plugin.pipeline.audit import FIX, Audit
+from colo_plugin.pipeline.header import tensors_of
 from colo_plugin.pipeline.partition import Partition
+from colo_plugin.pipeline.routes import Trail, next_node, poison
+
+# What a loss function raises when it misses a value.
+_PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError, ZeroDivisionError)
 
 
 class Unwind(BaseException):
@@ -34,54 +44,131 @@ class StageRun:
     virtual_stage: int
     incoming: list[Any]  # one boundary for each pass
     num_passes: int | None  # `None` until the first run has shown it
+    peers: Sequence[Group] | None = None  # if the audit may send the run on to the loss: the ranks that then follow
     outgoing: list[Any] = field(default_factory=list)
+    goes_on: bool = False  # past its last pass, on dummy values
+    dummy: Any = None  # what the later layers return
     num_started: int = 0
     is_past_layers: bool = False
     fingerprint: torch.Tensor | None = None
     leaves_probed_path: bool = False  # it has used a part of the model that text does not reach
+    scope: ExitStack = field(default_factory=ExitStack)  # closed when the run ends
+    trail: Trail = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.trail = Trail(self.virtual_stage)
+
+
+def with_gradients(boundaries: list[Any]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_of(boundaries) if tensor.requires_grad]
+
+
+def boundary_payload(boundaries: list[Any]) -> dict[str, Any]:
+    return {"passes": boundaries, "needs_grad": [tensor.requires_grad for tensor in tensors_of(boundaries)]}
+
+
+def open_payload(payload: dict[str, Any]) -> list[Any]:
+    for tensor, needs_grad in zip(tensors_of(payload["passes"]), payload["needs_grad"], strict=True):
+        tensor.requires_grad_(needs_grad)
+    return payload["passes"]
+
+
+def take_gradients(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    grads = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs]
+    for tensor in inputs:
+        tensor.grad = None
+    return grads
+
+
+class _OuterBuffer(NamedTuple):
+    """A buffer outside the layers. The code there runs in every virtual stage, but on true values in one."""
+
+    module: nn.Module
+    name: str
+    virtual_stage: int
+
+
+def _buffers_around_layers(
+    structure: ModelStructure, partition: Partition, buffer_stages: Mapping[str, int]
+) -> list[_OuterBuffer]:
+    """Those that the rank which holds them could update twice, since it runs two virtual stages."""
+    if partition.num_virtual_stages == partition.num_stages:
+        return []
+    found = []
+    for path, pp_stage in buffer_stages.items():
+        prefix, _, name = path.rpartition(".")
+        module = structure.modules[prefix]
+        if not is_within(path, next(iter(structure.stacks))) and name not in module._non_persistent_buffers_set:
+            found.append(_OuterBuffer(module, name, partition.num_virtual_stages - 1 if pp_stage else 0))
+    return found
 
 
 class Stages:
     """The state that all partitioned models of a job share: which virtual stage is running, and on what."""
 
-    def __init__(self, context: PassContext, num_virtual_stages: int) -> None:
+    def __init__(
+        self,
+        context: PassContext,
+        num_stages: int,
+        num_virtual_stages: int,
+        is_watched: Callable[[Iterable[nn.Module]], bool],  # by a script's hook
+    ) -> None:
         self.context = context
+        self.is_watched = is_watched
         self.num_virtual_stages = num_virtual_stages
+        self.audit = Audit(num_stages, num_virtual_stages)
         self.run: StageRun | None = None
         self.mismatches: list[torch.Tensor] = []
-        self.roots: dict[nn.Module, None] = {}
+        self.roots: dict[nn.Module, list[_OuterBuffer]] = {}
         self.probed_absent: set[str] = set()  # other stages' weights that were shown not to matter here
 
-    def add(self, structure: ModelStructure, partition: Partition, patches: Patches) -> None:
-        self.roots[structure.root] = None
+    def add(
+        self, structure: ModelStructure, partition: Partition, buffer_stages: Mapping[str, int], patches: Patches
+    ) -> None:
+        self.roots[structure.root] = _buffers_around_layers(structure, partition, buffer_stages)
         patches.on_undo(partial(self.roots.pop, structure.root))
         for index, layer in enumerate(structure.layers):
             # Newer releases of transformers checkpoint inside `forward`, and older ones around it.
             wrap_forward(layer, Slot.PIPELINE_STAGE, partial(self._layer, structure, partition, index), patches)
 
     def call(self, run: StageRun, function: Callable[[], Any]) -> Any:
-        """Its result on the last virtual stage. The others leave theirs in `run.outgoing`."""
+        """Its result on the last virtual stage. The others leave theirs in `run.outgoing`, and return a dummy."""
         self.run = run
-        # To count the passes, the first run goes on past its layers. On a GPU, some losses would die of NaNs there.
-        filler = 0.0 if run.num_passes is None and not self.context.state.is_probing else torch.nan
         try:
-            with self.context.using(filler=filler, on_absent=self._check_absent):
+            with self.context.using(on_absent=self._check_absent), run.scope:
+                self._shield_buffers(run)
+                if run.num_passes is None:  # to count the passes
+                    self._go_on(run)
                 result = function()
         except Unwind:
             return None
         except Exception as error:
-            # The user's code may reject the made-up values of a counting run.
-            is_counting = run.num_passes is None and len(run.outgoing) == run.num_started > 0
-            if not is_counting or isinstance(error, torch.OutOfMemoryError):
-                raise
-            return None
+            # The user's code may reject dummy values.
+            is_done = run.goes_on and len(run.outgoing) == run.num_started >= (run.num_passes or 1)
+            if is_done and not isinstance(error, torch.OutOfMemoryError | CommunicationError):
+                run.trail.failure = f"{type(error).__name__}: {error}"
+                return None
+            if self.is_last(run) and run.is_past_layers and run.peers is not None and type(error) in _PLAIN_ERRORS:
+                hint = "This rank ran only the last pipeline stage's layers, in case the loss needs a value of another."
+                raise type(error)(f"{error}\n{hint} {FIX}") from error
+            raise
         finally:
             self.run = None
-        if not (run.is_past_layers if self._is_last(run) else run.outgoing):
+        if not (run.is_past_layers if self.is_last(run) else run.outgoing):
             raise RuntimeError("The forward pass did not reach the last layer of this pipeline stage.")
         return result
 
-    def _is_last(self, run: StageRun) -> bool:
+    def _shield_buffers(self, run: StageRun) -> None:
+        for module, name, virtual_stage in itertools.chain(*self.roots.values()):
+            if virtual_stage != run.virtual_stage and (buffer := module._buffers.get(name)) is not None:
+                run.scope.callback(operator.setitem, module._buffers, name, buffer)
+                module._buffers[name] = buffer.clone()
+
+    def _go_on(self, run: StageRun) -> None:
+        run.goes_on = True
+        run.scope.enter_context(self.context.using(filler=0.0))  # on a GPU, some losses would die of NaNs
+
+    def is_last(self, run: StageRun) -> bool:
         return run.virtual_stage == self.num_virtual_stages - 1
 
     def trainable(self) -> list[bool]:
@@ -100,7 +187,7 @@ class Stages:
     def _check_absent(self, name: str) -> None:
         if run := self.run:
             is_before_layers = run.virtual_stage == 0 and not run.num_started
-            if is_before_layers or (self._is_last(run) and run.is_past_layers):
+            if is_before_layers or (self.is_last(run) and run.is_past_layers):
                 raise Refusal(f"The model uses {name} on a pipeline stage that does not hold it.{self._fix()}")
             if self.context.state.is_probing:
                 self.probed_absent.add(name)
@@ -137,24 +224,43 @@ class Stages:
             run.num_started += 1
             run.is_past_layers = False
         if index < own.start:
-            return self._before(run, structure, is_boundary=index == own.start - 1)
+            return self._before(run, structure, index, is_boundary=index == own.start - 1)
         if index >= own.stop:
-            return run.outgoing[-1]["output"]
+            return run.dummy
         if len(run.outgoing) >= run.num_started:
             raise Refusal("The model runs its layers out of order, or more than once in a pass.")
+        first_node = next_node()
         output = self._run_own(run, forward, args, kwargs)
-        if index == own.stop - 1:
-            run.is_past_layers = True
-            if not self._is_last(run):
-                recorded = {key: list(values) for key, values in structure.recorded().items()}
-                if recorded.get("hidden_states") == []:  # the hook that adds the first one runs after this
-                    recorded["hidden_states"] = [args[0]]
-                run.outgoing.append({"output": output, "recorded": recorded, "fingerprint": run.fingerprint})
-                if len(run.outgoing) == run.num_passes:
-                    raise Unwind
-        return output
+        run.trail.layers.append((index, range(first_node, next_node())))
+        if index == own.start:
+            run.trail.mark(args)
+            run.trail.mark(output)
+        if index < own.stop - 1:
+            return output
+        run.is_past_layers = True
+        if self.is_last(run):
+            run.trail.add_exits((output, structure.recorded()))
+            return output
+        return self._hand_on(run, structure, own, args, output)
 
-    def _before(self, run: StageRun, structure: ModelStructure, is_boundary: bool) -> Any:
+    def _hand_on(self, run: StageRun, structure: ModelStructure, own: range, args: tuple[Any, ...], output: Any) -> Any:
+        """After an early stage's last layer. If the run goes on, it does so with copies that have no graph."""
+        recorded = {key: list(values) for key, values in structure.recorded().items()}
+        if recorded.get("hidden_states") == []:  # the hook that adds the first one runs after this
+            recorded["hidden_states"] = [args[0]]
+        run.outgoing.append({"output": output, "recorded": recorded, "fingerprint": run.fingerprint})
+        if run.peers is not None:
+            run.trail.is_hooked |= self.is_watched(m for index in own for m in structure.layers[index].modules())
+            if len(run.outgoing) == 1 and self.audit.wants(run.trail, run.peers):
+                self._go_on(run)
+        if len(run.outgoing) == run.num_passes and not run.goes_on:
+            raise Unwind
+        for key, values in structure.recorded().items():
+            values[:] = tree_map_only(torch.Tensor, _cut_off, recorded[key])
+        run.dummy = tree_map_only(torch.Tensor, lambda tensor: _cut_off(tensor).clone(), output)
+        return run.dummy
+
+    def _before(self, run: StageRun, structure: ModelStructure, index: int, is_boundary: bool) -> Any:
         if run.num_started > len(run.incoming):
             raise Refusal(
                 "The loss function passes through the model more often than it did in the first microbatch, or the "
@@ -162,7 +268,8 @@ class Stages:
             )
         boundary = run.incoming[run.num_started - 1]
         if not is_boundary:
-            return tree_map_only(torch.Tensor, _poison, boundary["output"])
+            is_traced = self.is_last(run) and not self.context.state.is_probing
+            return tree_map_only(torch.Tensor, lambda tensor: poison(tensor, index, is_traced), boundary["output"])
         for key, values in structure.recorded().items():
             values[:] = boundary["recorded"][key]
         if run.fingerprint is not None:
@@ -186,9 +293,10 @@ class Stages:
         if mismatches and torch.stack(mismatches).any():
             raise RuntimeError(
                 "The pipeline stages ran the model on different tokens: the loss function draws them at random, or "
-                "derives them from the model's output. Do that in the collator, or use tp_degree or zero_stage."
+                "derives them from the model's output. Do that in the collator, or use tp_degree or zero_stage. "
+                "If you shard the data yourself, do it by replica: accelerator.process_index and num_processes."
             )
 
 
-def _poison(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0)
+def _cut_off(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
