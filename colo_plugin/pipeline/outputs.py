@@ -29,21 +29,35 @@ class _Outline(NamedTuple):
     needs_grad: bool
 
 
+class _Packer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.tensors: list[torch.Tensor] = []
+        self.places: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return None
+        place = self.places.setdefault(id(value), len(self.tensors))
+        if place == len(self.tensors):
+            self.tensors.append(value)
+        return place, tuple(value.shape), value.dtype, isinstance(value, Deferred), value.requires_grad
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, copy: Callable[[_Outline], torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self.copy = cache(copy)
+
+    def persistent_load(self, key: Any) -> torch.Tensor:
+        return self.copy(_Outline(*key))
+
+
 def pack(output: Any) -> tuple[bytes, list[torch.Tensor]]:
     """The object without its tensors' values, and its distinct tensors."""
-    tensors: list[torch.Tensor] = []
-    places: dict[int, int] = {}
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return None
-            if places.setdefault(id(value), len(tensors)) == len(tensors):
-                tensors.append(value)
-            return places[id(value)], tuple(value.shape), value.dtype, isinstance(value, Deferred), value.requires_grad
-
-    Packer(stream := io.BytesIO()).dump(output)
-    return stream.getvalue(), tensors
+    packer = _Packer(stream := io.BytesIO())
+    packer.dump(output)
+    return stream.getvalue(), packer.tensors
 
 
 class LazyOutput(Deferred):
@@ -77,19 +91,7 @@ class SharedOutput:
         )
 
     def unpack(self, attach: Attach | None = None) -> Any:
-        copies: dict[int, torch.Tensor] = {}
-
-        def load(key: Any) -> torch.Tensor:
-            outline = _Outline(*key)
-            if outline.place not in copies:
-                copies[outline.place] = self._copy(outline, attach if outline.needs_grad else None)
-            return copies[outline.place]
-
-        unpickler = type("Unpacker", (pickle.Unpickler,), {"persistent_load": staticmethod(load)})
-        try:
-            return unpickler(io.BytesIO(self.skeleton)).load()
-        finally:
-            copies.clear()  # a class is freed late, and must not keep a graph until then
+        return _Unpacker(self.skeleton, lambda outline: self._copy(outline, attach if outline.needs_grad else None)).load()
 
     def _copy(self, outline: _Outline, attach: Attach | None) -> torch.Tensor:
         original = self.originals[outline.place] if self.is_last else None
