@@ -38,6 +38,8 @@ def _call(
 ) -> Any:
     if engine.context.is_running:
         return call(*args, **kwargs)
+    if module.training and torch.is_grad_enabled() and not engine.context.state.is_probing:
+        engine.buffers.before_forward()
     inputs = _tensors((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
     run = partial(_run, engine, module, inputs[0] if inputs else None, partial(call, *args, **kwargs))
     if spans_stages and engine.unscheduled and engine.unscheduled.stages.run is None:

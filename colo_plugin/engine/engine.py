@@ -98,8 +98,6 @@ class Engine:
             mesh.tp.require_all(f"a forward pass {'with' if has_graph else 'without'} gradients")
         self._is_in_bare_backward = False  # one may have raised
         restore_wrappers(itertools.chain(*self._modules))
-        if has_graph and is_training and not state.is_probing:
-            self.buffers.before_forward()
         if has_graph:
             self.gradients.reopen()
         size = (tokens.numel(), tokens.shape[-1]) if tokens is not None and tokens.dim() else (0, 0)
@@ -210,6 +208,7 @@ class Engine:
         """Run every microbatch forward and backward. Every rank gets the sum of their losses."""
         assert self.pipeline is not None
         self.mesh.replica.require_all("a training step of the pipeline")
+        self.buffers.before_forward()
         microbatches = _Microbatches(self, loss_of)
         self.pipeline.run(microbatches, signatures)
         self._finish_gradients()

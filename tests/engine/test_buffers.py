@@ -1,6 +1,5 @@
 """Buffers that change in training, against stock DDP with as many replicas."""
 
-import pytest
 import torch
 from torch import nn
 
@@ -49,10 +48,9 @@ def with_buffers(model):
 JOB = Job(edit=with_buffers, after=lambda trainer: trainer.predict(EVAL_ROWS).predictions)
 
 
-@pytest.mark.parametrize("schedule", ["interleaved"])
-def test_they_come_from_their_own_stage_and_the_first_replica(schedule):
+def test_they_come_from_their_own_stage_and_the_first_replica():
     oracle, want = train(JOB, 2)
-    ranks, got = train(JOB, 4, dict(pp_degree=2, schedule=schedule))
+    ranks, got = train(JOB, 4, dict(pp_degree=2, schedule="interleaved"))
     for rank in ranks:
         torch.testing.assert_close(rank, oracle[0], rtol=2e-4, atol=2e-5)
     assert_same_updates(starting_weights(JOB), got, want)

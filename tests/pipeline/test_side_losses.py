@@ -40,7 +40,7 @@ class Model(PreTrainedModel):
         self.layers = nn.ModuleList(Block() for _ in range(6))
         self.lm_head = nn.Linear(8, VOCABULARY)
 
-    def forward(self, input_ids, attention_mask=None, labels=None):
+    def forward(self, input_ids, attention_mask=None, labels=None, use_cache=False):
         x, extras = self.embed_tokens(input_ids), []
         for layer in self.layers:
             x, extra = layer(x)
@@ -105,8 +105,6 @@ def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(n
         for is_plain in (False, True):
             for route in (in_attribute, in_list, by_hook, in_output):
                 for index in (0, 2):
-                    if route is in_list and not is_plain and "schedule" in plugin and index == 2:
-                        continue  # the next test has it
                     run = Run(plugin | dict(pp_degree=num_ranks), is_plain)
                     run.extra = route(run.model, index)
                     with pytest.raises(ValueError, match=r"pipeline stages.*tp_degree"):
