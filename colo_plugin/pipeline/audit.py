@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.autograd.graph import Node
 
 from colo_plugin.comm.group import Group
@@ -22,6 +23,7 @@ FIX = (
     "that output or shows to a hook. Use tp_degree or zero_stage=3 instead of pp_degree, or read "
     "output_hidden_states=True or output_router_logits=True, which do travel. Detach a value that is only logged."
 )
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 def from_layer(layer: int) -> str:
@@ -39,11 +41,16 @@ class Audit:
         self.has_side_route = False  # on the last stage, where it is right; earlier layers may well have one too
         self.had_side_route = False
         self.is_unverified = False
-        self.restart()
+        self.has_custom_layers = False
 
     def restart(self) -> None:
-        """The last rank's logs must not see dummy values. What its earlier virtual stage leaves, `on_last` finds."""
-        self.due = {v for v in range(self.num_virtual_stages) if (v + 1) % self.num_stages}
+        """Dummy values would reach the last rank's logs, so the libraries' own layers are trusted there."""
+        self.due = {v for v in range(self.num_virtual_stages) if self.has_custom_layers or (v + 1) % self.num_stages}
+
+    def add(self, layers: Sequence[nn.Module]) -> None:
+        forwards = (type(module).forward for layer in layers for module in layer.modules())
+        self.has_custom_layers |= not all(forward.__module__.startswith(_LIBRARIES) for forward in forwards)
+        self.restart()
 
     def wants(self, trail: Trail, peers: Sequence[Group]) -> bool:
         """The rest of the loss function may hold collectives among `peers`, so they all go on, or none does."""

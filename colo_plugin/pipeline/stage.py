@@ -127,6 +127,7 @@ class Stages:
     ) -> None:
         self.roots[structure.root] = _buffers_around_layers(structure, partition, buffer_stages)
         patches.on_undo(partial(self.roots.pop, structure.root))
+        self.audit.add(structure.layers)
         for index, layer in enumerate(structure.layers):
             # Newer releases of transformers checkpoint inside `forward`, and older ones around it.
             wrap_forward(layer, Slot.PIPELINE_STAGE, partial(self._layer, structure, partition, index), patches)

@@ -115,7 +115,7 @@ def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(n
 
 def test_a_side_loss_that_begins_later_is_refused_then():
     def check():
-        for route, indices, is_logged_first in [(by_hook, [0], False), (in_list, [1], True), (in_list, [0, 5], False)]:
+        for route, indices, is_logged_first in [(by_hook, [0], False), (in_list, [1], True), (in_list, [0, 4], False)]:
             run = Run(dict(pp_degree=2))
             if is_logged_first:
                 route(run.model, indices[0])
@@ -137,7 +137,7 @@ def test_logged_values_and_the_last_stages_own_side_losses_train_as_in_one_proce
         in_attribute(run.model, 0)
         if not plugin["pp_degree"] > 1 or torch.distributed.get_rank() == 0:
             run.model.layers[1].mix.register_forward_hook(lambda _, args, output: None)
-        own = in_attribute(run.model, 5)
+        own = in_attribute(run.model, 4)
         norms += [run.step() for _ in range(2)]
         run.extra = lambda output: own(output) + torch.as_tensor(run.model.layers[0].extra).detach()
         return norms + [run.step() for _ in range(2)], num_losses
