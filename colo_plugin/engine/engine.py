@@ -100,6 +100,8 @@ class Engine:
         restore_wrappers(itertools.chain(*self._modules))
         if has_graph:
             self.gradients.reopen()
+        if has_graph and not state.is_probing:
+            mesh.world_calls.start()
         size = (tokens.numel(), tokens.shape[-1]) if tokens is not None and tokens.dim() else (0, 0)
         self.store.begin_forward(activity, *size)
         self._check_tokens(tokens)
@@ -176,6 +178,7 @@ class Engine:
 
     def _finish_bare_backward(self) -> None:
         self._is_in_bare_backward = False
+        self.mesh.world_calls.stop()
         with self._finishing_backward(is_last=True):
             pass
         self._finish_gradients()
@@ -192,6 +195,7 @@ class Engine:
         else:
             with self.backward_pass(is_last):
                 self.gradients.scaled(loss).backward(**options)
+        self.mesh.world_calls.stop()
         if is_last:
             self._finish_gradients()
 
@@ -210,7 +214,8 @@ class Engine:
         self.mesh.replica.require_all("a training step of the pipeline")
         self.buffers.before_forward()
         microbatches = _Microbatches(self, loss_of)
-        self.pipeline.run(microbatches, signatures)
+        with self.mesh.world_calls.watching(stages_are_apart=True):
+            self.pipeline.run(microbatches, signatures)
         self._finish_gradients()
         return self.mesh.pp.broadcast(microbatches.total, self.mesh.pp.size - 1)
 
@@ -218,6 +223,7 @@ class Engine:
         self.context.start_step(self.context.state.num_updates + 1)
         self.num_forwards = 0
         self._has_run_backward = False
+        self.mesh.world_calls.stop()
         self.buffers.after_step()
         if self.unscheduled:
             self.unscheduled.clear()

@@ -22,6 +22,8 @@ from colo_plugin.params.slots import restore_wrappers
 from colo_plugin.params.structure import ModelStructure, lineage
 
 TOKENS_A_RANK = 4
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+_LIBRARIES = ("colo_plugin.", "torch.", "transformers.", "peft.")
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
 _STATE = (int, float, str, tuple, torch.Tensor, type(None), *_CONTAINERS)
 
@@ -49,12 +51,19 @@ class Prober:
         self.autocast_dtype = autocast_dtype
 
     @contextmanager
-    def sample(self, is_training: bool, layers_only: bool = False, is_placed: bool = True) -> Iterator[dict[str, Any]]:
-        """Gives inputs for the model. Afterwards, its mode, buffers, counters and the random state are as before."""
+    def sample(
+        self, is_training: bool, layers_only: bool = False, is_placed: bool = True, is_seen: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Gives inputs for the model. Afterwards, its mode, buffers, counters and the random state are as before.
+
+        A script's hooks on the model itself often count or log its batches, so they run only if the pass `is_seen`.
+        """
         structure, device, dtype = self.structure, self.context.device, self.autocast_dtype
         assert structure.sample is not None
         with Patches() as patches:
             _set_mode(structure.root, is_training, is_placed, patches)
+            if not is_seen:
+                _hide_script_hooks(structure.root, patches)
             for name in {name for stack in structure.stacks for name in lineage(stack)} if layers_only else ():
                 structure.modules[name].training = False
             for module in structure.root.modules():
@@ -82,12 +91,19 @@ class Prober:
         return output
 
     def _run(self, is_training: bool, with_graph: bool, layers_only: bool) -> torch.Tensor | Failure:
+        output = self._try(is_training, with_graph, layers_only, is_seen=False)
+        if isinstance(output, Failure) and self.world.any(_has_script_hooks(self.structure.root), "the probe's hooks"):
+            return self._try(is_training, with_graph, layers_only, is_seen=True)  # one may supply an input
+        return output
+
+    def _try(self, is_training: bool, with_graph: bool, layers_only: bool, is_seen: bool) -> torch.Tensor | Failure:
         output = torch.empty(0)
         failure = None
         # The graph is only looked at, so it keeps no tensors.
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward)
         try:
-            with self.sample(is_training, layers_only) as inputs, torch.set_grad_enabled(with_graph), forgetting:
+            sample = self.sample(is_training, layers_only, is_seen=is_seen)
+            with sample as inputs, torch.set_grad_enabled(with_graph), forgetting:
                 leaves = tree_leaves(self.structure.root(**inputs))
             output = next(leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim())
         except (CommunicationError, torch.OutOfMemoryError):
@@ -104,6 +120,20 @@ def _refuse_backward(_: object) -> NoReturn:
         "The loss uses a value from the few tokens on which the plugin probed the model. If a hook collects values "
         "outside the model, clear them at the start of each step."
     )
+
+
+def _is_the_scripts(hook: Any) -> bool:
+    return not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_LIBRARIES)
+
+
+def _has_script_hooks(module: nn.Module) -> bool:
+    return any(_is_the_scripts(hook) for name in _HOOK_TABLES for hook in getattr(module, name).values())
+
+
+def _hide_script_hooks(module: nn.Module, patches: Patches) -> None:
+    for name in _HOOK_TABLES:
+        kept = OrderedDict((key, hook) for key, hook in getattr(module, name).items() if not _is_the_scripts(hook))
+        patches.set(module, name, kept)
 
 
 def _set_mode(root: nn.Module, is_training: bool, is_placed: bool, patches: Patches) -> None:

@@ -91,7 +91,9 @@ class SharedOutput:
         )
 
     def unpack(self, attach: Attach | None = None) -> Any:
-        return _Unpacker(self.skeleton, lambda outline: self._copy(outline, attach if outline.needs_grad else None)).load()
+        return _Unpacker(
+            self.skeleton, lambda outline: self._copy(outline, attach if outline.needs_grad else None)
+        ).load()
 
     def _copy(self, outline: _Outline, attach: Attach | None) -> torch.Tensor:
         original = self.originals[outline.place] if self.is_last else None

@@ -34,7 +34,8 @@ def read_before_layers(specs: Mapping[str, ParamSpec], prober: Prober) -> frozen
         patches.on_undo(structure.layers[0].register_forward_pre_hook(stop).remove)
         for is_training in (True, False):
             with (
-                prober.sample(is_training, is_placed=False) as inputs,
+                # A script's hook may read a weight too, as one that adds a learned prompt does.
+                prober.sample(is_training, is_placed=False, is_seen=not is_training) as inputs,
                 context.using(is_forward=True, on_absent=names.add),
                 torch.no_grad(),
                 suppress(Unwind, Exception),  # the probe of the whole pipeline then reports it

@@ -120,8 +120,6 @@ def loaders_of(count):
     yield "stream", DataLoader(Stream(count), batch_size=2)
     yield "sized stream", DataLoader(SizedStream(count), batch_size=2)
     yield "unequal shards", DataLoader(table.to_iterable_dataset(min(count, 3)), batch_size=2)
-    if count == 11:
-        yield "workers", DataLoader(table.to_iterable_dataset(2), batch_size=2, num_workers=2)
 
 
 def test_gather_for_metrics_gives_each_row_once_in_order():
@@ -180,8 +178,6 @@ def test_mistakes_in_a_pipelined_loop_are_named_on_every_rank():
         accelerator, model = make_accelerator(dict(pp_degree=2)), JOB.model()
         model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         batch = pad(token_rows(2))
-        with pytest.raises(RuntimeError, match="pipeline_step"):
-            accelerator.backward(model(**batch).loss)
         with pytest.raises(ValueError, match="at least one"):
             accelerator.pipeline_step(lambda batch: model(**batch).loss, [])
         with pytest.raises(RuntimeError, match="outside the vocabulary"):

@@ -40,7 +40,7 @@ class Model(PreTrainedModel):
         self.layers = nn.ModuleList(Block() for _ in range(6))
         self.lm_head = nn.Linear(8, VOCABULARY)
 
-    def forward(self, input_ids, attention_mask=None, labels=None, use_cache=False):
+    def forward(self, input_ids, attention_mask=None, labels=None):
         x, extras = self.embed_tokens(input_ids), []
         for layer in self.layers:
             x, extra = layer(x)
@@ -116,7 +116,7 @@ def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(n
 def test_a_side_loss_that_begins_later_is_refused_then():
     def check():
         for route, indices, is_logged_first in [(by_hook, [0], False), (in_list, [1], True), (in_list, [0, 4], False)]:
-            run = Run(dict(pp_degree=2))
+            run = Run(dict(pp_degree=2, pp_cuts=[3]))
             if is_logged_first:
                 route(run.model, indices[0])
             run.step()
@@ -135,14 +135,14 @@ def test_logged_values_and_the_last_stages_own_side_losses_train_as_in_one_proce
         norms = [run.step() for _ in range(3)]
         num_losses = run.num_losses
         in_attribute(run.model, 0)
-        if not plugin["pp_degree"] > 1 or torch.distributed.get_rank() == 0:
+        if run.accelerator.is_main_process:
             run.model.layers[1].mix.register_forward_hook(lambda _, args, output: None)
         own = in_attribute(run.model, 4)
         norms += [run.step() for _ in range(2)]
         run.extra = lambda output: own(output) + torch.as_tensor(run.model.layers[0].extra).detach()
         return norms + [run.step() for _ in range(2)], num_losses
 
-    ((want, _),), ranks = on_ranks(1, check, dict(pp_degree=1)), on_ranks(4, check, dict(pp_degree=2))
+    ((want, _),), ranks = on_ranks(1, check, dict(pp_degree=1)), on_ranks(4, check, dict(pp_degree=2, pp_cuts=[3]))
     torch.testing.assert_close([norms for norms, _ in ranks], [want] * 4)
     assert [num_losses for _, num_losses in ranks] == [1, 1, 6, 6], "an early stage goes on to the loss only once"
 
