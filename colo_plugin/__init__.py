@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from colo_plugin.hf.plugin import ColoPlugin, gather_model, lazy_loading
+    from colo_plugin.hf.plugin import ColoPlugin, gather_model, gathered, lazy_loading
 
-__all__ = ["ColoPlugin", "gather_model", "lazy_loading"]
+__all__ = ["ColoPlugin", "gather_model", "gathered", "lazy_loading"]
 
 
 def __getattr__(name: str) -> Any:

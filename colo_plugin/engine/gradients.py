@@ -9,47 +9,69 @@ import torch
 
 from colo_plugin.comm.group import MAX, SUM, world_rank
 from colo_plugin.comm.mesh import ParallelMesh
+from colo_plugin.config import refuse
+from colo_plugin.engine.gradient_hooks import GradientHooks
+from colo_plugin.engine.gradient_views import GradientViews
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.params.parameter import ManagedParam
-from colo_plugin.tensor.colo_tensor import ColoTensor
-from colo_plugin.tensor.deferred import unreadable
+from colo_plugin.params.parameter import ManagedParam, managed_param_of
+from colo_plugin.tensor.reductions import host_norm
 from colo_plugin.tensor.transfer import borrowed_boxes
+from colo_plugin.zero.chunking import slicings
 from colo_plugin.zero.param_slice import ParamSlice
 from colo_plugin.zero.store import ParamStore
 
-_SHARDED_GRADIENT = "This gradient is sharded. Clip it, or read its norm, with accelerator.clip_grad_norm_."
-HOST_NORM_BLOCK = 2**14  # elements
-
 
 class Gradients:
-    """The gradient of all the job's models. It is open while microbatches add to it, and finished for the step."""
+    """The gradient of all the job's models. It is open while microbatches add to it, and finished for the step.
+
+    What a script drops or assigns between the two is only noted, so views that it holds keep their values.
+    """
 
     def __init__(self, store: ParamStore, mesh: ParallelMesh, loss_scale: LossScale | None) -> None:
         self.store = store
         self.mesh = mesh
         self.loss_scale = loss_scale
+        self.hooks = GradientHooks(store, mesh)
         self.params: list[ManagedParam] = []  # the same list on every rank, other stages' included
         self.touched: set[ManagedParam] | None = None  # on any rank; `None` until the gradients are finished
         self.is_unscaled = False
+        self.assigned: dict[ManagedParam, torch.Tensor] = {}  # stands for this rank's slice of the reduced gradient
+        self.lent: set[ManagedParam] = set()  # the script may hold a view of their gradients
+        self.stepped: set[ManagedParam] = set()  # their gradients go before the next microbatch
+        self.zeroed: set[ManagedParam] = set()  # they have a gradient of zeros even if they get no other
+        self.never_zeroed: set[ManagedParam] = set()  # since their last step
+        self._dropped: set[ManagedParam] = set()
         self._overflows: list[torch.Tensor] = []  # noted when unscaling, since clamping by value would hide them
-        self._stand_ins: dict[ManagedParam, torch.Tensor] = {}
 
     def add(self, params: list[ManagedParam]) -> None:
         self.params += params
+        views = GradientViews(self)
+        keys = slicings([param.spec for param in params], self.mesh.dims, self.store.placement)
+        for param in params:
+            param.gradients = views
+            param.slicing = keys[param.spec.name]
         trains_fp16 = any(p.spec.is_trainable and p.spec.dtypes.stored == torch.float16 for p in params)
         if self.loss_scale is None and trains_fp16:
             self.loss_scale = LossScale()
 
-    def lookup(self, parameters: Iterable[torch.Tensor]) -> list[ManagedParam]:
-        known = {id(tensor): param for param in self.params for tensor in (param.original, param.public)}
-        known |= {id(each.stepped): each.param for each in self.store.slices()}
-        try:
-            return [known[id(parameter)] for parameter in parameters]
-        except KeyError:
+    def find(self, parameter: torch.Tensor) -> ManagedParam | None:
+        param = managed_param_of(parameter)
+        return param if param is not None and param.context is self.store.context else None
+
+    def lookup(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return list(parameters)
+
+    def sort(self, parameters: Iterable[torch.Tensor]) -> tuple[list[ManagedParam], list[torch.Tensor]]:
+        """Those of prepared models, and the others, such as a loss's own temperature, which torch looks after."""
+        pairs = [(parameter, self.find(parameter)) for parameter in parameters]
+        others = [parameter for parameter, param in pairs if param is None]
+        is_plain = self.mesh.replica.size == 1 and not self.store.offloads and not self.loss_scale
+        if any(map(managed_param_of, others)) or (others and not is_plain):
             raise ValueError(
                 "A parameter does not belong to a prepared model. Add every parameter to the model first, and "
                 "prepare the model before or together with its optimizer."
-            ) from None
+            )
+        return [param for _, param in pairs if param is not None], others
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss.float() * self.loss_scale.scale if self.loss_scale else loss
@@ -61,47 +83,114 @@ class Gradients:
         store = self.store
         with store.device.computing():
             store.context.run_overlapped()
+            self.hooks.flush()
             store.finish_gradients()
-            flags = self.mesh.world.all_reduce_max([p in store.touched for p in self.params], "which weights learn")
+            mine = [param in store.touched for param in self.params]
+            mine.append(any(param.was_edited for param in self.params))
+            *flags, was_edited = self.mesh.world.all_reduce_max(mine, "which weights learn")
             self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
             store.sum_across_stages(self.touched)
-        self._expose(self.touched)
+        store.touched.update(param for param in self.touched if param.storage is not None)
+        for param in self.zeroed:
+            self.include(param)
+        self.zeroed.clear()
+        if was_edited:
+            self.check_edits()
 
-    def _expose(self, touched: set[ManagedParam]) -> None:
-        """Fill in `.grad`, with a stand-in where a part could pass for the whole, as in torch's own clipping."""
-        is_all_here = self.store.zero_stage == 0 and self.mesh.pp.size == 1 and not self.store.offloads
-        whole = {each.param: grad for each, grad in self._reduced()} if is_all_here else {}
-        for param in touched:
-            public, grad = param.public, whole.get(param)
-            if grad is not None and grad.dtype == public.dtype:
-                public.grad = ColoTensor.wrap(grad, param.layout) if param.spec.split else grad
-                continue
-            if param not in self._stand_ins:
-                self._stand_ins[param] = unreadable(public.shape, public.dtype, public.device, _SHARDED_GRADIENT)
-            public.grad = self._stand_ins[param]
+    def include(self, param: ManagedParam) -> None:
+        """Give it a finished gradient, of zeros if it has none."""
+        assert self.touched is not None
+        self.touched.add(param)
+        self._dropped.discard(param)
+        self.store.ensure_gradient(param)
+
+    def check_edits(self) -> None:
+        """An edit on some ranks only would change a part of a tensor. Every rank calls it."""
+        mine = [param.was_edited for param in self.params]
+        mine += [param.storage is not None and not param.was_edited for param in self.params]
+        flags = self.mesh.world.all_reduce_max(mine, "the script's edits")
+        for param, on_some, not_on_all in zip(self.params, flags, flags[len(self.params) :], strict=False):
+            param.was_edited = False
+            if on_some and not_on_all and (self.mesh.replica.size > 1 or self.store.zero_stage > 0):
+                refuse([
+                    f"{param.spec.name}, its gradient or its optimizer state was edited on some ranks only, which "
+                    "changes a part of it. Edit it on every rank, outside any `if is_main_process:`."
+                ])  # fmt: skip
+
+    def reduced(self, param_slice: ParamSlice) -> torch.Tensor | None:
+        param = param_slice.param
+        if param not in (self.touched or ()):
+            return None
+        return self.assigned[param] if param in self.assigned else self.store.gradient_of(param_slice)
 
     def _reduced(self) -> list[tuple[ParamSlice, torch.Tensor]]:
-        pairs = ((each, self.store.gradient_of(each)) for each in self.store.slices())
-        return [(each, grad) for each, grad in pairs if grad is not None and each.param in (self.touched or ())]
+        pairs = ((each, self.reduced(each)) for each in self.store.slices())
+        return [(each, grad) for each, grad in pairs if grad is not None]
 
     def reopen(self) -> None:
         """More microbatches follow."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for param in self.params:
+                param.follow_requires_grad()
+        if self.touched is not None and self.stepped:
+            self._drop(self.stepped)
         if self.touched is None:
             return
-        self.store.undo_sum_across_stages(self.touched)
-        if self.loss_scale and self.is_unscaled:  # the next ones arrive scaled
-            with self.store.device.on_host():
+        store = self.store
+        store.drop_gradients(self._dropped | set(self.assigned), self.lent, is_final=False)
+        with store.device.on_host():
+            for param, grad in self.assigned.items():
+                store.ensure_gradient(param)
+                store.gradient_of(store.slice_of(param)).copy_(grad)  # type: ignore[arg-type, union-attr]
+            self.assigned.clear()
+            store.drop_gradients((), (), is_final=True)
+            store.undo_sum_across_stages(self.touched)
+            if self.loss_scale and self.is_unscaled:  # the next ones arrive scaled
                 for _, grad in self._reduced():
                     grad.mul_(self.loss_scale.scale)
-        self.is_unscaled = False
-        for param in self.touched:
-            param.public.grad = None
+        self._become_open()
+
+    def _become_open(self) -> None:
         self.touched = None
+        self.is_unscaled = False
+        self._dropped = set()
+        self.store.settle_places()
+
+    def zero(self, params: Iterable[ManagedParam], set_to_none: bool = True) -> None:
+        """As torch's `zero_grad`."""
+        params = set(params)
+        if not set_to_none and self.store.has_gradients:
+            self.finish()
+        kept = set() if set_to_none else params & (self.touched or self.zeroed)
+        self.never_zeroed -= params
+        self._drop(params)
+        self.zeroed = self.zeroed - params | kept
+
+    def _drop(self, params: set[ManagedParam]) -> None:
+        self.hooks.drop(params)
+        if params & self.stepped:
+            self._overflows.clear()
+        self.stepped = self.stepped - params
+        for param in params & self.assigned.keys():
+            del self.assigned[param]
+        if self.touched is not None:
+            self._dropped |= params & self.touched
+            self.touched -= params
+            if not self.touched:
+                self.clear()
+        elif all(param in params or not param.spec.is_trainable for param in self.params):
+            self.clear()
+        else:
+            self.store.drop_gradients(params, self.lent, is_final=False)
 
     def clear(self) -> None:
-        self.store.clear_gradients()
-        self.reopen()
-        self._overflows.clear()
+        everything = set(self.params)
+        self.hooks.drop(everything)
+        self.store.drop_gradients(everything, self.lent, is_final=True)
+        self.store.end_accumulation()
+        for notes in (self.assigned, self.lent, self.stepped, self._overflows):
+            notes.clear()
+        self._become_open()
 
     def shards(self, among: Collection[ManagedParam] | None = None) -> list[tuple[ParamSlice, torch.Tensor]]:
         """This rank's share of the finished gradients, at their true scale."""
@@ -129,7 +218,7 @@ class Gradients:
             if on_gpu := [grad for grad in grads if not grad.is_cpu]:
                 norms.append(torch.stack(torch._foreach_norm(on_gpu, order)))
             if on_host := [grad for grad in grads if grad.is_cpu]:
-                norms.append(host_norm(on_host, order).view(1).to(device))
+                norms.append(host_norm(on_host, order).float().view(1).to(device))
         norms += [overflow.masked_fill(overflow > 0, math.inf).to(device) for overflow in self._overflows]
         local = torch.linalg.vector_norm(torch.cat(norms), order).float()
         power = 1.0 if math.isinf(order) else order
@@ -137,28 +226,27 @@ class Gradients:
         self.mesh.world.all_reduce(total, MAX if math.isinf(order) else SUM).wait()
         return total.pow(1 / power).view(())
 
-    def clip(self, among: Collection[ManagedParam] | None, max_norm: float, order: float) -> torch.Tensor:
+    def clip(self, parameters: Iterable[torch.Tensor], max_norm: float, order: float) -> torch.Tensor:
+        params, others = self.sort(parameters)
+        among = set(params)
         norm = self.norm(among, order)
+        grads = [parameter.grad for parameter in others if parameter.grad is not None]
+        if grads:
+            norm = torch.nn.utils.get_total_norm([norm, *grads], order)
         if not math.isinf(max_norm):
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            grads = [grad for _, grad in self.shards(among)]
+            grads += [grad for _, grad in self.shards(among)]
             for device in {grad.device for grad in grads}:
                 if device.type != "cpu" or factor.item() != 1:  # asking a GPU would stall it
                     torch._foreach_mul_([grad for grad in grads if grad.device == device], factor.to(device))
         return norm
 
-
-def host_norm(tensors: list[torch.Tensor], order: float) -> torch.Tensor:
-    """In blocks. The CPU kernel keeps one running sum, which in float32 loses 9% of an 8B model's head."""
-    norms = []
-    for tensor in tensors:
-        flat = tensor.flatten()
-        blocks, rest = flat.tensor_split([len(flat) - len(flat) % HOST_NORM_BLOCK])
-        if len(blocks):
-            norms.append(torch.linalg.vector_norm(blocks.view(-1, HOST_NORM_BLOCK), order, dim=1))
-        if len(rest):
-            norms.append(torch.linalg.vector_norm(rest, order).view(1))
-    return torch.linalg.vector_norm(torch.cat(norms), order, dtype=torch.float64).float()
+    def clamp(self, parameters: Iterable[torch.Tensor], limit: float) -> None:
+        params, others = self.sort(parameters)
+        grads = [parameter.grad for parameter in others if parameter.grad is not None]
+        with self.store.device.stepping():
+            for grad in grads + [grad for _, grad in self.shards(set(params))]:
+                grad.clamp_(-limit, limit)
 
 
 def _without_borrowed(param_slice: ParamSlice, grad: torch.Tensor) -> torch.Tensor:

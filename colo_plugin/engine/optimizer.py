@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from math import isfinite
 from numbers import Real
@@ -11,7 +16,7 @@ from typing import Any
 import torch
 
 from colo_plugin.checkpoint.extent import Extent
-from colo_plugin.checkpoint.files import EARLIER, CheckpointError
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_json
 from colo_plugin.checkpoint.optimizer_state import (
     INDEX_NAME,
     MASTER,
@@ -20,14 +25,18 @@ from colo_plugin.checkpoint.optimizer_state import (
     StockState,
     save_optimizer_state,
 )
-from colo_plugin.comm.group import world_rank
+from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.config import refuse
 from colo_plugin.engine.elementwise import is_elementwise
 from colo_plugin.engine.engine import Engine
+from colo_plugin.engine.gradient_views import slice_share
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.memory.device import Kind
+from colo_plugin.engine.optimizer_state import Binding, StateByParameter
+from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.tensor.layout import whole_block
 from colo_plugin.zero.param_slice import ParamSlice
 
+logger = logging.getLogger("colo_plugin")
 # These say how to compute, not what, so a checkpoint does not set them.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 # A stock checkpoint does not name its optimizer, but these options tell the families apart.
@@ -38,35 +47,94 @@ def _extent(param_slice: ParamSlice) -> Extent:
     return Extent(param_slice.param.layout.block(world_rank()), param_slice.start, param_slice.stop)
 
 
+def _whole_extent(parameter: torch.Tensor) -> Extent:
+    return Extent(whole_block(parameter.shape), 0, parameter.numel())
+
+
+def _show_dicts(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    state_dict["state"] = {number: dict(entries) for number, entries in state_dict["state"].items()}
+
+
 class ShardedOptimizer:
-    """The user's optimizer, with this rank's slices in place of its parameters. Its groups and options stay."""
+    """Steps the user's optimizer with this rank's slices in place of its parameters.
+
+    Between steps, its groups hold the model's own parameters, and its state is a view of the slices' state. Every rank
+    steps a slice of every parameter, if only an empty one, so all have the same kinds of state and the same counts.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, engine: Engine) -> None:
         self.optimizer = optimizer
         self.engine = engine
         self.store = engine.store
         self.gradients = engine.gradients
-        self.groups = [self.gradients.lookup(group["params"]) for group in optimizer.param_groups]
-        self.members = {param for group in self.groups for param in group if param.spec.is_trainable}
+        self.state = StateByParameter(self.store)
+        self.members: set[ManagedParam] = set()
+        self.has_warned = False
         self._check()
+        if not isinstance(optimizer.state, StateByParameter):
+            optimizer.register_state_dict_post_hook(_show_dicts)
+        self._follow_script()
+
+    @property
+    def is_split(self) -> bool:
+        return self.engine.mesh.replica.size > 1 or self.store.zero_stage > 0
+
+    @property
+    def groups(self) -> list[list[ManagedParam]]:
+        return [[param for param in self.gradients.params if param in self.members]]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _follow_script(self) -> None:
+        """It may have added a group, thawed a parameter, or replaced the state, as `load_state_dict` does."""
+        optimizer, state = self.optimizer, self.state
         self._prefer_fused()
-        old_states = {
-            param: optimizer.state.pop(parameter, {})
-            for group, params in zip(optimizer.param_groups, self.groups, strict=True)
-            for parameter, param in zip(group["params"], params, strict=True)
-        }
-        self.counters_follow = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
-        self.store.attach_optimizer(optimizer.state, self.counters_follow)
-        self.slices = {each.param: each for each in self.store.slices() if each.param in self.members}
-        for group, params in zip(optimizer.param_groups, self.groups, strict=True):
-            group["params"] = [self.slices[param].stepped for param in params if param in self.slices]
-            group.pop("param_names", None)
-        for param, param_slice in self.slices.items():
-            self._set_state(param_slice, HeldState.cut(old_states[param], param.spec.shape, _extent(param_slice)))
+        state.held.counters_follow = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
+        params, _ = self.gradients.sort(self._parameters())
+        with torch._C.DisableTorchFunctionSubclass():
+            for param in params:
+                param.follow_requires_grad()
+        members = {param for param in params if param.spec.is_trainable}
+        if members != self.members:
+            self.members = members
+            self.store.attach_optimizer(state.held, members)
+            for param in params:
+                if param in members and param.public not in state.bindings:
+                    state.bindings[param.public] = self._bind(param)
+        if optimizer.state is not state:
+            given, optimizer.state = dict(optimizer.state), state  # type: ignore[assignment]
+            state.held.clear()
+            for parameter in list(given):
+                state[parameter] = given.pop(parameter)
+
+    def _bind(self, param: ManagedParam) -> Binding:
+        param_slice = self.store.slice_of(param)
+        if param_slice is None:
+            nothing = torch.empty(0, dtype=param.spec.dtypes.reduced, device=self.engine.context.device)
+            param_slice = ParamSlice(param, 0, 0, slice(0, 0), nothing)
+        return Binding(param_slice, slice_share(param, param_slice, self.engine.mesh))
+
+    def _slices(self) -> list[ParamSlice]:
+        return [binding.slice for binding in self.state.bindings.values() if binding.slice.param in self.members]
+
+    @contextmanager
+    def _on_slices(self) -> Iterator[None]:
+        optimizer, state = self.optimizer, self.state
+        groups = [(group, group["params"]) for group in optimizer.param_groups]
+        for group, parameters in groups:
+            learning = (each for each in parameters if each in state.bindings or not self.gradients.find(each))
+            group["params"] = [state.key_of(parameter) for parameter in learning]
+        optimizer.state = state.held
+        try:
+            yield
+        finally:
+            optimizer.state = state  # type: ignore[assignment]
+            for group, parameters in groups:
+                group["params"] = parameters
 
     def _check(self) -> None:
-        is_split = self.engine.mesh.replica.size > 1 or self.store.zero_stage > 0
-        if is_split and not is_elementwise(self.optimizer, self.engine.context.device):
+        if self.is_split and not is_elementwise(self.optimizer, self.engine.context.device):
             refuse([
                 f"{type(self.optimizer).__name__} is not elementwise: on shards it would take other steps than on "
                 "whole weights. Use AdamW or another elementwise optimizer, or zero_stage=0 with no tp or pp."
@@ -82,51 +150,89 @@ class ShardedOptimizer:
 
     def step(self) -> bool:
         """Returns false if an fp16 overflow skipped the update, which all ranks then do."""
-        self._check_nothing_changed()
+        self._before_step()
         gradients, device = self.gradients, self.engine.device
-        overflowed = gradients.loss_scale is not None and not gradients.norm().isfinite()
-        shards = gradients.shards(self.members)
+        overflowed = gradients.loss_scale is not None and not gradients.norm(self.members).isfinite()
+        grads = {param_slice.param: grad for param_slice, grad in gradients.shards(self.members)}
+        slices = [each for each in self._slices() if each.param in (gradients.touched or ())]
         with device.on_host():
             self.store.before_update()
         if not overflowed:
-            for param_slice, grad in shards:
-                param_slice.stepped.grad = grad
-            with device.stepping():
+            for each in slices:
+                each.stepped.grad = grads.pop(each.param) if each.stop else each.stepped.detach()
+            with device.stepping(), self._on_slices():
                 self.optimizer.step()
-        for param_slice, _ in shards:
-            param_slice.stepped.grad = None
-        del shards
-        self.store.count_optimizer_state()
-        self.engine.statistics.sample("optimizer")
+        for each in slices:
+            each.stepped.grad = None
+        del grads
         if gradients.loss_scale:
             gradients.loss_scale.update(overflowed)
-        gradients.clear()
-        with device.on_host():
-            self.store.after_update()
-        self.engine.finish_step()
+        self._after_step()
         return not overflowed
 
-    def _check_nothing_changed(self) -> None:
-        thawed = [p.spec.name for p in self.gradients.params if p.public.requires_grad and not p.spec.is_trainable]
-        if thawed or len(self.optimizer.param_groups) != len(self.groups):
-            raise RuntimeError(
-                f"{thawed[0] if thawed else 'A parameter group'} became trainable after the model was sharded. "
-                "Start with it trainable, and freeze it for the steps in which it should not learn."
+    def step_with_closure(self, closure: Callable[[], Any]) -> Any:
+        """For whole weights. The optimizer may call it many times, so it works on the model's own parameters."""
+        self._before_step()
+        loss = self.optimizer.step(closure)
+        self.gradients.finish()
+        with self.engine.device.on_host():
+            self.store.before_update()
+        self._after_step()
+        return loss
+
+    def _before_step(self) -> None:
+        if self.store.lent:
+            raise RuntimeError("The optimizer cannot step inside gathered(). End the block first.")
+        self._follow_script()
+        if not self.has_warned and self.members & self.gradients.never_zeroed and self.engine.mesh.world.index == 0:
+            self.has_warned = True
+            logger.warning(
+                "[colo] zero_grad() was not called since the last step. The plugin starts each step's gradient from "
+                "zero, where torch would add to the old one."
             )
-        if not self.store.is_attached_to(self.optimizer.state):
-            raise RuntimeError("ColoPlugin steps one optimizer. Put all parameters in one, in several groups.")
+
+    def _after_step(self) -> None:
+        self.store.count_optimizer_state()
+        self.engine.statistics.sample("optimizer")
+        self.gradients.stepped |= self.members
+        self.gradients.never_zeroed |= self.members
+        with self.engine.device.on_host():
+            self.store.after_update()
+        self.engine.finish_step()
+
+    def _names(self) -> list[list[str]]:
+        """By group. A parameter outside the prepared models goes by its position."""
+        return [
+            [
+                param.spec.name if (param := self.gradients.find(parameter)) else f"param_groups.{number}.{index}"
+                for index, parameter in enumerate(group["params"])
+            ]
+            for number, group in enumerate(self.optimizer.param_groups)
+        ]
+
+    def _others(self) -> dict[str, torch.Tensor]:
+        named = zip(itertools.chain(*self._names()), self._parameters(), strict=True)
+        return {name: parameter for name, parameter in named if not self.gradients.find(parameter)}
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {param.spec.name: tuple(param.spec.shape) for param in self.gradients.params if param in self.members}
+        ours = {param.spec.name: tuple(param.spec.shape) for param in self.gradients.params if param in self.members}
+        return ours | {name: tuple(parameter.shape) for name, parameter in self._others().items()}
 
-    def save(self, folder: Path, extra: dict[str, Any]) -> None:
+    def save(self, folder: Path, extra: dict[str, Any], group: Group | None = None) -> None:
+        """Every rank of `group` calls it: the world, or one rank that holds all of the state."""
+        self._follow_script()
+        with self.engine.device.on_host():
+            self.store.take_edits()
         held = {}
-        for param, param_slice in self.slices.items():
-            if self.gradients.is_owner(param):
-                state = dict(self.optimizer.state.get(param_slice.stepped, {}))
+        for param_slice in self._slices():
+            param = param_slice.param
+            if param_slice.stop and self.gradients.is_owner(param):
+                state = dict(self.state.held.get(param_slice.stepped, {}))
                 if param.spec.dtypes.master:
                     state[MASTER] = param_slice.stepped
                 held[param.spec.name] = HeldState.sort(state, param_slice.stepped.shape, _extent(param_slice))
+        for name, other in self._others().items() if self.engine.mesh.world.index == 0 else ():
+            held[name] = HeldState.sort(self.state.get(other, {}), other.shape, _whole_extent(other))
         loss_scale = self.gradients.loss_scale
         about = {
             "optimizer": type(self.optimizer).__name__,
@@ -143,19 +249,24 @@ class ShardedOptimizer:
             "seed": self.engine.seed,
         }
         with self.engine.device.on_host():
-            save_optimizer_state(folder, held, self._shapes(), about | extra, self.engine.mesh.world)
+            save_optimizer_state(folder, held, self._shapes(), about | extra, group or self.engine.mesh.world)
 
     def load(self, folder: Path, stock_name: str) -> dict[str, Any]:
         """Load the plugin's format, or else torch's from `stock_name`. Returns what the index says about the run."""
         with self.engine.mesh.world.failing_together(f"loading optimizer state from {folder}"):
+            self._follow_script()
             saved = self._open(folder, stock_name)
             for group, options in zip(self.optimizer.param_groups, saved.about["param_groups"], strict=True):
                 group.update({
                     key: tuple(value) if isinstance(value, list) else value
                     for key, value in options.items() if key not in _LOCAL_OPTIONS
                 })  # fmt: skip
-            for param, param_slice in self.slices.items():
-                self._set_state(param_slice, saved.read(param.spec.name, _extent(param_slice)))
+            for param_slice in self._slices():
+                self._set_state(param_slice, saved.read(param_slice.param.spec.name, _extent(param_slice)))
+            for name, other in self._others().items():
+                held = saved.read(name, _whole_extent(other))
+                state = {key: value.to(other, copy=True).view(other.shape) for key, value in held.elementwise.items()}
+                self.state[other] = state | self._copy_of_others(held, other)
         about = saved.about
         if about.get("loss_scale") and self.gradients.loss_scale:
             self.gradients.loss_scale = LossScale(**about["loss_scale"])
@@ -167,10 +278,10 @@ class ShardedOptimizer:
     def _open(self, folder: Path, stock_name: str) -> SavedState | StockState:
         saved: SavedState | StockState
         if (folder / INDEX_NAME).exists():
+            self._thaw(read_json(folder / INDEX_NAME))
             saved = SavedState(folder, self._shapes())
         elif (folder / stock_name).exists():
-            names = [[param.spec.name for param in group] for group in self.groups]
-            saved = StockState(folder / stock_name, names, self._shapes())
+            saved = StockState(folder / stock_name, self._names(), self._shapes())
         else:
             raise CheckpointError(
                 f"{folder / INDEX_NAME} is missing, and so is {stock_name}: the checkpoint has no optimizer state. "
@@ -178,7 +289,7 @@ class ShardedOptimizer:
             )
         ours, groups = type(self.optimizer).__name__, saved.about["param_groups"]
         differing = (groups[0].keys() ^ self.optimizer.param_groups[0].keys()) & _TELLING_OPTIONS if groups else None
-        if saved.about.get("optimizer", ours) != ours or len(groups) != len(self.groups) or differing:
+        if saved.about.get("optimizer", ours) != ours or len(groups) != len(self.optimizer.param_groups) or differing:
             raise CheckpointError(f"{saved.path} is for another optimizer than this {ours}, or other parameter groups.")
         for group, options in zip(self.optimizer.param_groups, groups, strict=True):
             for key in ("lr", "weight_decay"):
@@ -189,21 +300,24 @@ class ShardedOptimizer:
                     raise CheckpointError(f"{saved.path} is damaged: {key} is {value!r}. {EARLIER}")
         return saved
 
+    def _thaw(self, index: Any) -> None:
+        """The script thawed these before the save, and will again, so their state needs its place now."""
+        saved = index.get("parameters") if isinstance(index, dict) else None
+        for param in self.gradients.sort(self._parameters())[0] if isinstance(saved, dict) else ():
+            if param.spec.name in saved and not param.spec.is_trainable:  # type: ignore[operator]
+                param.thaw()
+        self._follow_script()
+
+    def _copy_of_others(self, held: HeldState, stepped: torch.Tensor) -> dict[str, Any]:
+        return {key: self.state.keep_other(stepped, copy.deepcopy(value)) for key, value in held.other.items()}
+
     def _set_state(self, param_slice: ParamSlice, held: HeldState) -> None:
-        parameter, device = param_slice.stepped, self.engine.device
-        place = self.store.place_of(param_slice.param)
+        stepped = param_slice.stepped
         master = held.elementwise.pop(MASTER, None)
         if master is not None and param_slice.param.spec.dtypes.master:
-            parameter.copy_(master.view(parameter.shape))
-        state = {}
-        for key, value in held.elementwise.items():
-            dtype = parameter.dtype if value.is_floating_point() else value.dtype
-            state[key] = device.empty(parameter.numel(), dtype, place, Kind.OPTIMIZER).view(parameter.shape)
-            state[key].copy_(value.reshape(parameter.shape))
-        for key, value in held.other.items():
-            is_tensor = isinstance(value, torch.Tensor)
-            follows = is_tensor and (value.dim() or self.counters_follow)
-            state[key] = value.to(parameter.device if follows else "cpu", copy=True) if is_tensor else value
-        self.optimizer.state.pop(parameter, None)
+            stepped.copy_(master.view(stepped.shape))
+        state = {key: self.state.keep(param_slice, value) for key, value in held.elementwise.items()}
+        state |= self._copy_of_others(held, stepped)
+        self.state.held.pop(stepped, None)
         if state:
-            self.optimizer.state[parameter] = state
+            self.state.held[stepped] = state

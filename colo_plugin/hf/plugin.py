@@ -8,11 +8,12 @@ import accelerate.accelerator
 import transformers.trainer
 from torch import nn
 
+from colo_plugin.engine.gathering import gathered
 from colo_plugin.hf.bootstrap import entry
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.options import ColoPlugin
 
-__all__ = ["ColoPlugin", "gather_model", "lazy_loading"]
+__all__ = ["ColoPlugin", "gather_model", "gathered", "lazy_loading"]
 Model = TypeVar("Model", bound=nn.Module)
 
 entry.patch(transformers.trainer)

@@ -1,26 +1,29 @@
-"""Puts a model's parameters under management, and gives the script what stands for them."""
+"""Puts a model's parameters under management, and gives them back."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import nn
 
+from colo_plugin.comm.dims import Axes
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.heap import trim_heap
 from colo_plugin.params.parameter import ManagedParam, Owner, ParameterView, Reader, Storage
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.public import LINK, NATIVE, ShardedParameter, exchange, whole_class
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.params.structure import ModelStructure
-from colo_plugin.tensor.colo_tensor import ColoParameter, ColoTensor
 from colo_plugin.tensor.deferred import Deferred
-from colo_plugin.tensor.flat_shard import FlatShardParameter, Share
+from colo_plugin.tensor.flat_shard import Values
 from colo_plugin.tensor.on_disk import OnDisk
-from colo_plugin.tensor.transfer import drop_borrowed
+from colo_plugin.tensor.share import Share
+from colo_plugin.tensor.transfer import drop_borrowed, take
 
 
 def adopt(
@@ -46,50 +49,120 @@ def adopt(
     return list(params.values())
 
 
-def publish(param: ManagedParam, mesh: ParallelMesh) -> None:
-    """Give the modules their new parameter, and let go of the original's values."""
-    spec, original = param.spec, param.original
-    public: torch.Tensor
-    if param.storage is None or spec.is_paged:
-        public = _over_share(param, mesh)
-    elif spec.split:
-        public = ColoParameter.around(param.local(), param.layout, spec.is_trainable)
-    elif isinstance(original, Deferred):
-        public = nn.Parameter(param.local(), spec.is_trainable)
+def share_of(param: ManagedParam, mesh: ParallelMesh, start: int, stop: int, sharded_over: Axes) -> Share:
+    """Of its weights, or of its gradient and optimizer state."""
+    spec, context = param.spec, param.context
+    has_stages = mesh.pp.size > 1
+    if mesh.dims.size(*sharded_over) > 1:
+        group, coordinates, slicing = mesh.world, mesh.coordinates, param.slicing
     else:
-        original.data = param.local()
-        public = original
-    if isinstance(original, OnDisk):
-        original.unmap()
-    elif public is not original:
-        original.data = original.new_empty(0)
-    if spec.is_trainable and not isinstance(public, FlatShardParameter):
-        public.register_post_accumulate_grad_hook(partial(_collect_gradient, param))
-    param.public = public
+        group = mesh.replica if has_stages or spec.split else mesh.group()
+        coordinates = {"pp": mesh.pp.index, "tp": mesh.tp.index * (group.size > 1)}
+        slicing = None
+
+    def can_communicate() -> bool:
+        return not (has_stages and (context.state.is_scheduled or context.is_running))
+
+    pp_stages = spec.pp_stages if has_stages else ()
+    is_owner = spec.is_owner(coordinates, sharded_over)
+    return Share(
+        spec.name, param.layout, start, stop, pp_stages, slicing, is_owner, group, context.device, can_communicate
+    )
+
+
+def publish(param: ManagedParam, mesh: ParallelMesh) -> None:
+    """Turn the script's parameter into one over the stored weights, and let go of its own values."""
+    spec, public = param.spec, param.public
+    # The same dicts, so that the script's handles still remove its hooks.
+    param.hooks = _take_hooks(public, "_backward_hooks")
+    param.post_accumulate_hooks = _take_hooks(public, "_post_accumulate_grad_hooks")
+    # Under a pipeline, a norm takes every stage, so the one that holds the weight must know when it is asked for.
+    if mesh.pp.size > 1 or spec.is_paged or spec.split:
+        param.is_sharded = True
+        _replace(public, _over_share(param, mesh))
+        if param.storage is not None and not spec.is_paged and not spec.split:
+            param.leaf = nn.Parameter(param.local(), spec.is_trainable)
+            _make_whole(param.leaf, param)
+    else:
+        if isinstance(public, Deferred):
+            _replace(public, nn.Parameter(param.local(), spec.is_trainable))
+        public.grad = None
+        public.data = param.local()
+        _make_whole(public, param)
+        param.leaf = public
+    vars(public)[LINK] = param
+    _collect_gradients(public, param)
     if spec.shape.numel() >= 2**18:
         trim_heap()
-    for module, attribute in param.owners:
-        module._parameters[attribute] = public
 
 
-def _over_share(param: ManagedParam, mesh: ParallelMesh) -> FlatShardParameter:
+def _take_hooks(parameter: torch.Tensor, name: str) -> OrderedDict[int, Callable[..., object]]:
+    hooks = getattr(parameter, name)
+    if hooks is not None:
+        setattr(parameter, name, OrderedDict())
+    return OrderedDict() if hooks is None else hooks
+
+
+def _replace(parameter: torch.Tensor, new: torch.Tensor) -> None:
+    if not isinstance(parameter, Deferred):
+        vars(new).update(vars(parameter) | vars(new))
+    exchange(parameter, new)
+    if isinstance(old := new, OnDisk):
+        old.unmap()
+    elif not isinstance(old, Deferred):
+        old.data = old.new_empty(0)  # a graph or a view may still refer to it
+
+
+def _make_whole(parameter: torch.Tensor, param: ManagedParam) -> None:
+    parameter.__class__ = whole_class(type(parameter))
+    vars(parameter)[LINK] = param
+    param.version = parameter._version
+    if parameter is not param.public:
+        _collect_gradients(parameter, param)
+
+
+def _over_share(param: ManagedParam, mesh: ParallelMesh) -> ShardedParameter:
     spec, storage, device = param.spec, param.storage, param.context.device
 
     def stored() -> tuple[int, int, torch.Tensor]:
         return storage.stored(param) if storage else (0, 0, torch.empty(0, dtype=spec.dtypes.stored, device=device))
 
     start, stop, _ = stored()
-    is_owner = spec.is_owner(mesh.coordinates, spec.storage_axes)
-    where = "is sharded or offloaded" if storage else "is on another pipeline stage"
-    share = Share(param.layout, start, stop, is_owner, mesh.world, device, f"{spec.name} {where}")
-    return FlatShardParameter(share, lambda: stored()[2], spec.dtypes.stored, device, spec.is_trainable)
+    share = share_of(param, mesh, start, stop, spec.storage_axes)
+    elements = Values(lambda: stored()[2], param.before_write)
+    return ShardedParameter(share, elements, param.shape, spec.dtypes.stored, device, spec.is_trainable)
 
 
-def _collect_gradient(param: ManagedParam, parameter: torch.Tensor) -> None:
+def _collect_gradients(parameter: torch.Tensor, param: ManagedParam) -> None:
+    """Frozen ones too, since they may be thawed."""
+    if parameter.is_floating_point():
+        hook = partial(_collect_gradient, weakref.ref(param))  # gc cannot see a cycle through a tensor's hooks
+        parameter._post_accumulate_grad_hooks = OrderedDict({-1: hook})
+
+
+def _collect_gradient(reference: weakref.ref[ManagedParam], parameter: torch.Tensor) -> None:
     """Take over a gradient that autograd itself delivered. Those are whole, and the same on every tp rank."""
-    grad, parameter.grad = parameter.grad, None
-    assert grad is not None
-    grad = grad.to_local() if isinstance(grad, ColoTensor) else grad
+    param, grad = reference(), NATIVE["grad"].__get__(parameter)
+    NATIVE["grad"].__set__(parameter, None)
+    if param is None:
+        return
+    if param.storage is None:
+        raise RuntimeError(f"{param.spec.name} got a gradient outside its pipeline stage. Use it in its own module.")
+    param.follow_requires_grad()
     if param.spec.split:
-        drop_borrowed(grad, param.layout)
+        grad = drop_borrowed(grad if grad.shape == param.local_shape else take(grad, param.layout), param.layout)
     param.add_gradient(grad, 1 / param.context.tp.size if param.is_partial else 1.0)
+
+
+def release(param: ManagedParam, whole: torch.Tensor) -> None:
+    """Make the script's parameter a plain one again, with these values and its own hooks."""
+    public = param.public
+    own = {key: value for key, value in vars(public).items() if key not in (LINK, "placed", "share", "elements")}
+    param.leaf = None
+    plain = torch.Tensor._make_subclass(param.kind, whole, public.requires_grad)
+    vars(plain).update(own)
+    exchange(public, plain)
+    if param.hooks:
+        public._backward_hooks = param.hooks
+    if param.post_accumulate_hooks:
+        public._post_accumulate_grad_hooks = param.post_accumulate_hooks

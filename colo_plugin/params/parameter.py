@@ -1,9 +1,8 @@
 """One parameter at run time: what the model's code reads for it, and where its gradient goes.
 
-The same weight appears as up to five tensors:
+The same weight appears as up to four tensors:
 
-    original   the script's own `Parameter`, which an optimizer may refer to
-    public     what `model.parameters()` gives once sharded: a `ColoTensor` if it is split or offloaded
+    public     the script's own `Parameter`: a `ColoTensor` if it is split, offloaded or in a pipeline
     stored     this rank's share, in a flat chunk on the device or the host
     local      this tp rank's block, whole over dp and on the device; if paged, only while its unit runs
     read       what `module.weight` gives while the model runs: `local`, or a `Deferred` for what is not here
@@ -11,16 +10,20 @@ The same weight appears as up to five tensors:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.public import LINK, Hooks
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, refuse_edit
 from colo_plugin.tensor.layout import ProcessMesh, Replicate, TensorLayout
@@ -49,6 +52,23 @@ class Storage(Protocol):
     def reserve(self, nbytes: int) -> None:
         """The running layer is about to take this much, which its batch's shape does not tell."""
 
+    def before_write(self, param: ManagedParam) -> None:
+        """The script is about to change the stored weights."""
+
+    def thaw(self, param: ManagedParam) -> None:
+        """Make room for the gradient of a parameter that was frozen when the model was sharded."""
+
+
+class GradientViews(Protocol):
+    """What a script sees as `.grad`."""
+
+    def read(self, param: ManagedParam) -> torch.Tensor | None: ...
+
+    def assign(self, param: ManagedParam, grad: torch.Tensor | None) -> None: ...
+
+
+Destination = Callable[[], AbstractContextManager[tuple[torch.Tensor, bool]]]
+
 
 @dataclass(frozen=True)
 class LocalView:
@@ -64,14 +84,16 @@ class ManagedParam:
     def __init__(
         self,
         spec: ParamSpec,
-        original: nn.Parameter,
+        public: nn.Parameter,
         owners: list[Owner],
         context: PassContext,
         storage: Storage | None,
     ) -> None:
         self.spec = spec
-        self.original = original
-        self.public: torch.Tensor = original
+        self.public: torch.Tensor = public
+        self.kind = nn.Parameter if isinstance(public, Deferred) else type(public)
+        self.is_sharded = False  # whether that is a ColoTensor
+        self.leaf: torch.Tensor | None = None  # the weights as a plain tensor, if they stay whole and on the device
         self.owners = owners  # more than one when tied
         self.context = context
         self.storage = storage
@@ -82,6 +104,57 @@ class ManagedParam:
         self.is_partial = False  # replicated, but each tp rank sees only a part of its gradient
         self.view: LocalView | None = None
         self.num_whole_reads = 0
+        self.slicing: Hashable = None  # equal for parameters that ZeRO cuts alike
+        # What the script does with it.
+        self.gradients: GradientViews | None = None
+        self.hooks: Hooks = OrderedDict()
+        self.post_accumulate_hooks: Hooks = OrderedDict()
+        self.capture: Destination | None = None  # takes this microbatch's gradient, for the hooks
+        self.displaced: torch.Tensor | None = None  # assigned to `.data`; it stands for the stored weights until a step
+        self.aliases: list[weakref.ref[torch.Tensor]] = []  # from `.data`
+        self.is_exposed = False  # the script may have written to the weights, or may hold a way to
+        self.version = 0  # of `leaf`, when it was made
+        self.was_edited = False  # on this rank, in a way that its other holders must match
+
+    @property
+    def shape(self) -> torch.Size:
+        """As the script sees it: this rank's block under plain tensor parallelism, and otherwise the whole."""
+        return self.local_shape if self.storage is not None and not self.spec.is_paged else self.spec.shape
+
+    @property
+    def may_be_edited(self) -> bool:
+        return self.is_exposed or (self.leaf is not None and self.leaf._version != self.version)
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        self.is_exposed = True
+        self.aliases = [each for each in self.aliases if each() is not None]
+        self.aliases.append(weakref.ref(alias))
+
+    def displace(self, values: torch.Tensor) -> None:
+        self.is_exposed = True
+        self.displaced = values
+
+    def before_write(self, is_certain: bool) -> None:
+        self.is_exposed = True
+        self.was_edited |= is_certain
+        if self.storage is not None:
+            self.storage.before_write(self)
+
+    def read_gradient(self) -> torch.Tensor | None:
+        return self.gradients.read(self) if self.gradients else None
+
+    def set_gradient(self, grad: torch.Tensor | None) -> None:
+        assert self.gradients is not None
+        self.gradients.assign(self, grad)
+
+    def follow_requires_grad(self) -> None:
+        if not self.spec.is_trainable and self.public.requires_grad:
+            self.thaw()
+
+    def thaw(self) -> None:
+        self.spec = replace(self.spec, is_trainable=True)
+        if self.storage is not None:
+            self.storage.thaw(self)
 
     @property
     def anchor(self) -> torch.Tensor | None:
@@ -104,6 +177,10 @@ class ManagedParam:
 
     def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
         assert self.storage is not None
+        if self.capture is not None:
+            return self.capture()
+        if self.hooks or self.post_accumulate_hooks:
+            raise Refusal(f"A hook on {self.spec.name} runs only if it is added before accelerator.backward(loss).")
         return self.storage.gradient(self)
 
     def add_gradient(self, grad: torch.Tensor, scale: float = 1.0) -> None:
@@ -120,7 +197,8 @@ class ManagedParam:
             return self.read_deferred()
         if self.spec.is_paged or self.is_partial or self.context.state.is_probing:
             return self.read_local()
-        return self.public
+        assert self.leaf is not None
+        return self.leaf.requires_grad_(self.public.requires_grad) if self.is_sharded else self.leaf
 
     def read_deferred(self, kind: type[Deferred] = Deferred) -> torch.Tensor:
         """The whole value, fetched only if an operation needs it. Much code asks for the dtype or shape alone."""
@@ -194,6 +272,30 @@ class ParameterView(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         param = self.params.get(name)
         return self.reader(param) if param and param.context.is_running else super().__getitem__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self.params and value is not self.params[name].public:
+            self._let_go(name, "replaced")
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.params:
+            self._let_go(name, "removed")
+        super().__delitem__(name)
+
+    def _let_go(self, name: str, how: str) -> None:
+        """The module then computes with whatever takes the weight's place, by its own forward."""
+        param = self.params[name]
+        if param.is_sharded or param.context.tp.size > 1:
+            raise Refusal(
+                f"{param.spec.name} is sharded, so it cannot be {how} now. Copy new values into it, or inside "
+                "`with colo_plugin.gathered(model):` edit it. Prune or reparametrize before the model is prepared."
+            )
+        self.params = {key: value for key, value in self.params.items() if key != name}
+
+
+def managed_param_of(parameter: torch.Tensor) -> ManagedParam | None:
+    return vars(parameter).get(LINK)
 
 
 def params_of(module: nn.Module) -> Mapping[str, ManagedParam]:

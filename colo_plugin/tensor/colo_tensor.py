@@ -113,16 +113,6 @@ def only_lends_dtype(name: str, args: Sequence[Any]) -> bool:
     return name in ("to", "type_as") and not isinstance(args[0], ColoTensor)
 
 
-class ColoParameter(ColoTensor, torch.nn.Parameter):
-    """A parameter of which this rank holds a share."""
-
-    @classmethod
-    def around(cls, local: torch.Tensor, layout: TensorLayout, requires_grad: bool) -> ColoParameter:
-        parameter = torch.Tensor._make_subclass(cls, local, requires_grad)
-        parameter.placed = layout
-        return parameter
-
-
 def shard_tensor(value: torch.Tensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> ColoTensor:
     """A ColoTensor from the whole value, which every rank passes."""
     layout = TensorLayout(tuple(value.shape), mesh, tuple(placements))

@@ -156,8 +156,42 @@ ELEMENTWISE = KEEPS_SUMS | frozenset(
         "logical_and",
         "logical_or",
         "logical_not",
+        "type_as",
+        "isclose",
+        "sgn",
+        "copysign",
+        "fmax",
+        "fmin",
+        "hardshrink",
+        "softshrink",
+        "iand",
+        "ior",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_not",
+        "constant",
     ]
 )
+
+# In place, these set each element from its position and its own old value alone.
+BY_POSITION = frozenset(
+    [
+        "setitem",
+        "index_fill",
+        "index_copy",
+        "index_add",
+        "index_put",
+        "masked_scatter",
+        "fill_diagonal",
+        "tril",
+        "triu",
+        "normal",
+        "uniform",
+        "bernoulli",
+    ]
+)
+
+RANDOM_LIKE = frozenset(["rand_like", "randn_like", "randint_like"])
 
 
 def is_in_place(func: Callable[..., Any]) -> bool:

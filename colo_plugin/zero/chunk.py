@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from colo_plugin.comm.mesh import ParallelMesh
@@ -47,6 +48,12 @@ class Chunk:
         self.gradient.move_to(place)
         self.weights.move_to(place)
         self.optimizer.follow_weights()
+
+    def thaw(self) -> None:
+        """Some of its parameters now learn."""
+        self.spec = replace(self.spec, members=tuple(replace(each, is_trainable=True) for each in self.spec.members))
+        self.gradient.spec = self.spec.common
+        self.optimizer.add_slices()
 
     def publish_update(self) -> Wait:
         """After a step, bring the stored weights of every rank up to date."""

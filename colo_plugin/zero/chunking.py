@@ -52,6 +52,15 @@ def group_into_chunks(specs: Iterable[ParamSpec], dims: ParallelDims) -> list[Ch
     return [ChunkSpec(tuple(members), dims.size(*members[0].shard_axes)) for members in groups.values()]
 
 
+def slicings(specs: Iterable[ParamSpec], dims: ParallelDims, placement: str | None) -> dict[str, Hashable]:
+    """By name. Two parameters with equal values, of any models, give each rank the same elements of their shards."""
+    found: dict[str, Hashable] = {}
+    for chunk in group_into_chunks(specs, dims):
+        members = tuple((member.shape, member.split) for member in chunk.members)
+        found |= {member.name: (dims, placement, members, index) for index, member in enumerate(chunk.members)}
+    return found
+
+
 @dataclass(frozen=True)
 class Overlap:
     """Elements `start` to `stop` of a flattened parameter, which lie at `within` in a stretch of its chunk."""

@@ -140,6 +140,24 @@ class GradBucket:
             pending.wait()
             self.shard.div_(self.replicate_group.size)
 
+    def ensure_shard(self) -> None:
+        """Zeros, if nothing was reduced into it."""
+        if not self.has_shard:
+            if self.shard is None:
+                dtype = self.spec.dtypes.reduced
+                self.shard = self.device.empty(self.layout.shard_length, dtype, self.place, Kind.GRADIENTS)
+            self.shard.zero_()
+            self.has_shard = True
+
+    def abandon_buffers(self) -> None:
+        """The script may hold views of them, which keep their values as a `.grad` does that was set to `None`."""
+        old, self.shard, self._kept_buffer = self.shard, None, None
+        if self.has_shard and old is not None:
+            self.shard = self.device.empty(len(old), old.dtype, self.place, Kind.GRADIENTS).copy_(old)
+        if (old := self.working.payload) is not None:
+            self.working.free()
+            self.working.hold(self._new_buffer().copy_(old))
+
     def clear(self) -> None:
         self.working.free()
         self.written = set()

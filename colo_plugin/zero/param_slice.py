@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from colo_plugin.params.parameter import ManagedParam
+
+
+class OptimizerState(defaultdict[torch.Tensor, dict[str, Any]]):
+    """One optimizer's state, by the tensors that it steps."""
+
+    counters_follow = False  # fused optimizers keep their step counts beside the parameters
 
 
 @dataclass(frozen=True, eq=False)

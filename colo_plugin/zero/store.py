@@ -14,15 +14,15 @@ from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
+from colo_plugin.params.public import NATIVE
 from colo_plugin.tensor.layout import cut_block
 from colo_plugin.tensor.on_disk import cheapest_view
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.chunking import ChunkSpec
 from colo_plugin.zero.lending import Loans
 from colo_plugin.zero.lockstep import Lockstep, Remaining, Request
-from colo_plugin.zero.optimizer_shard import OptimizerState
 from colo_plugin.zero.pager import TRAINING, Pager
-from colo_plugin.zero.param_slice import ParamSlice
+from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.trace import Unit
 
 
@@ -48,6 +48,7 @@ class ParamStore:
         self.offloads = placement in ("cpu", "auto")
         self.zero_stage = 0  # the highest of any chunk
         self.touched: set[ManagedParam] = set()  # got a gradient in this step, on this rank
+        self.lent: set[ManagedParam] = set()  # the script's parameter is a whole copy, which it may edit
         self._chunks: list[Chunk] = []
         self._chunk_of: dict[ManagedParam, Chunk] = {}
         self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
@@ -58,6 +59,7 @@ class ParamStore:
         self._arrivals: Counter[Chunk] = Counter()
         self._expected: dict[Chunk, int] = {}  # as many as in the last pass; a wrong guess costs a second reduction
         self._full: list[Chunk] = []  # to reduce at the next boundary
+        self._has_stepped = False  # and the chunks have not been placed anew since
 
     def add(
         self, specs: Sequence[ChunkSpec], params: Sequence[ManagedParam], on_loaded: Callable[[ManagedParam], None]
@@ -82,7 +84,7 @@ class ParamStore:
                 self._pager.add(chunk)
             for param in members:
                 self._chunk_of[param] = chunk
-                self.load(param, param.original)
+                self.load(param, param.public)
                 on_loaded(param)
         return dict(units)
 
@@ -114,19 +116,57 @@ class ParamStore:
     # Stored weights
 
     def stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
+        if param in self.lent:
+            self.take_in(param, param.public)
+        return self._stored(param)
+
+    def _stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
+        if param.displaced is not None:
+            return 0, param.displaced.numel(), param.displaced.view(-1)
         weights = self._chunk_of[param].weights
         overlap = weights.overlap(param.spec.name)
         return overlap.start, overlap.stop, weights.stored[overlap.within]
 
     def place_of(self, param: ManagedParam) -> Place:
-        return self._chunk_of[param].place
+        return self._chunk_of[param].place if param in self._chunk_of else Place.DEVICE
 
     def load(self, param: ManagedParam, whole: torch.Tensor) -> None:
         """Take this rank's share of a whole value. Call `refresh` once all are in."""
-        start, stop, target = self.stored(param)
+        if param in self.lent:
+            param.public.detach().copy_(cheapest_view(whole))
+        self._copy_in(param, whole)
+
+    def _copy_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
+        start, stop, target = self._stored(param)
         if start < stop:
             block = cut_block(cheapest_view(whole), param.layout.block(world_rank()))
             target.copy_(block.reshape(-1)[start:stop])
+
+    def take_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
+        """Take this rank's share of a value that the script has set."""
+        if not param.is_sharded:
+            assert param.leaf is not None
+            param.leaf.data = whole.detach()
+        elif param.storage is not None:
+            param.before_write(is_certain=False)
+            with self.device.on_host():
+                self._copy_in(param, whole)
+
+    def before_write(self, param: ManagedParam) -> None:
+        if param.spec.is_paged and not self.context.is_running:
+            self._chunk_of[param].weights.reshard()
+            self.device.synchronize()
+
+    def thaw(self, param: ManagedParam) -> None:
+        self._chunk_of[param].thaw()
+
+    def take_edits(self) -> None:
+        """Bring the chunks and the master weights up to date with what the script has assigned or edited."""
+        for chunk in self._chunks:
+            for param in chunk.params:
+                if param.displaced is not None:
+                    _settle(param, chunk.weights.read(param.spec.name))
+            chunk.optimizer.take_edits()
 
     def refresh(self, params: Collection[ManagedParam]) -> None:
         """These were changed from outside, so their copies and master weights are stale."""
@@ -138,6 +178,8 @@ class ParamStore:
 
     def begin_forward(self, activity: Hashable | None, num_tokens: int, length: int) -> None:
         """Passes of one `activity` use the layers in one order. `None` is a training step."""
+        for param in self.lent:
+            self.take_in(param, param.public)
         self._pager.begin(activity or TRAINING, (num_tokens, length))
 
     def begin_backward(self) -> None:
@@ -154,6 +196,8 @@ class ParamStore:
         return self._loans.open(unit, may_save_weights)
 
     def read(self, param: ManagedParam) -> torch.Tensor:
+        if param.displaced is not None:
+            return param.displaced
         chunk = self._chunk_of[param]
         if unit := self._unit_of.get(chunk):
             self._pager.visit(unit, needs_weights=True)
@@ -266,29 +310,63 @@ class ParamStore:
                     chunk.gradient.shard.zero_()
 
     def slices(self) -> list[ParamSlice]:
-        return [param_slice for chunk in self._chunks for param_slice in chunk.optimizer.slices]
+        return [param_slice for chunk in self._chunks for param_slice in chunk.optimizer.slices.values()]
+
+    def slice_of(self, param: ManagedParam) -> ParamSlice | None:
+        return self._chunk_of[param].optimizer.slices.get(param) if param.storage is not None else None
+
+    @property
+    def has_gradients(self) -> bool:
+        return self._is_accumulating or bool(self.touched)
+
+    def is_unreduced(self, param: ManagedParam) -> bool:
+        """Whether all of this rank's gradient for it is still in the buffer that backward writes to."""
+        return not self._chunk_of[param].gradient.has_shard
+
+    def unreduced_gradient(self, param: ManagedParam) -> torch.Tensor | None:
+        chunk = self._chunk_of[param]
+        return chunk.layout.view(chunk.gradient.open(), param.spec.name) if param in chunk.gradient.written else None
+
+    def ensure_gradient(self, param: ManagedParam) -> None:
+        """Give it a reduced gradient, of zeros if it has none. Every rank calls it."""
+        if param.storage is not None:
+            self.touched.add(param)
+            with self.device.on_host():
+                self._chunk_of[param].gradient.ensure_shard()
 
     def gradient_of(self, param_slice: ParamSlice) -> torch.Tensor | None:
         """As far as it has been reduced."""
         bucket = self._chunk_of[param_slice.param].gradient
         return param_slice.view(bucket.shard) if bucket.has_shard and bucket.shard is not None else None
 
-    def clear_gradients(self) -> None:
+    def drop_gradients(self, params: Collection[ManagedParam], lent: Collection[ManagedParam], is_final: bool) -> None:
+        """The script may hold views of the gradients of `lent`. With `is_final`, `touched` is the same over dp."""
         self._pager.reductions.finish()
-        self.touched.clear()
+        self.touched.difference_update(params)
+        with self.device.on_host():
+            for chunk in self._chunks:
+                bucket = chunk.gradient
+                dropped = [param for param in chunk.params if param in params]
+                if len(dropped) == len(chunk.params) or (is_final and self.touched.isdisjoint(chunk.params)):
+                    bucket.clear()
+                if any(param in lent for param in dropped):
+                    bucket.abandon_buffers()
+                bucket.written.difference_update(dropped)
+                for param_slice in filter(None, map(chunk.optimizer.slices.get, dropped)) if bucket.has_shard else ():
+                    assert bucket.shard is not None
+                    param_slice.view(bucket.shard).zero_()
+
+    def end_accumulation(self) -> None:
+        """No parameter has a gradient any more."""
         self._full.clear()
         self._is_accumulating = False
-        for chunk in self._chunks:
-            chunk.gradient.clear()
 
     # The update
 
-    def attach_optimizer(self, state: OptimizerState, counters_follow: bool) -> None:
-        for chunk in self._trainable():
-            chunk.optimizer.attach(state, counters_follow)
-
-    def is_attached_to(self, state: OptimizerState) -> bool:
-        return all(chunk.optimizer.state is None or chunk.optimizer.state is state for chunk in self._chunks)
+    def attach_optimizer(self, state: OptimizerState, params: Collection[ManagedParam]) -> None:
+        for chunk in self._chunks:
+            if any(param in params for param in chunk.params):
+                chunk.optimizer.attach(state)
 
     def _trainable(self) -> list[Chunk]:
         return [chunk for chunk in self._chunks if chunk.spec.common.is_trainable]
@@ -304,6 +382,7 @@ class ParamStore:
             # The optimizer already holds views of the gradients, so the chunks stay where they are.
             self._pager.make_room(lasting + passing, can_reduce=False, can_move_chunks=False)
         self.device.synchronize()
+        self.take_edits()
 
     def count_optimizer_state(self) -> None:
         for chunk in self._chunks:
@@ -313,8 +392,27 @@ class ParamStore:
         self._pager.finish_cycle(TRAINING)
         for wait in [chunk.publish_update() for chunk in self._trainable()]:
             wait()
-        self.clear_gradients()
-        self._pager.settle_places(_resting_bytes([chunk for chunk in self._chunks if chunk not in self._unit_of]))
+        self._has_stepped = True
+
+    def settle_places(self) -> None:
+        """After a step, once its gradients are dropped and need not move along."""
+        if self._has_stepped:
+            self._has_stepped = False
+            resident = [chunk for chunk in self._chunks if chunk not in self._unit_of]
+            with self.device.on_host():
+                self._pager.settle_places(_resting_bytes(resident))
+
+
+def _settle(param: ManagedParam, stored: torch.Tensor) -> None:
+    """Move assigned values into the chunk. What the script got from `.data` earlier keeps the values that it had."""
+    assert param.displaced is not None
+    if param.displaced.data_ptr() != stored.data_ptr():
+        for reference in param.aliases:
+            if (alias := reference()) is not None and alias.data_ptr() == stored.data_ptr():
+                alias.data = alias.clone()
+        stored.copy_(param.displaced)
+        NATIVE["data"].__set__(param.leaf, stored)
+    param.displaced = None
 
 
 def _resting_bytes(chunks: Sequence[Chunk]) -> int:

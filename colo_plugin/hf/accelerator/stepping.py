@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from colo_plugin.engine.engine import Engine
+from colo_plugin.engine.guards import zero_grad
 from colo_plugin.engine.optimizer import ShardedOptimizer
 
 
@@ -25,20 +26,20 @@ class ColoOptimizer(AcceleratedOptimizer):
     def step_was_skipped(self) -> bool:
         return self.was_skipped
 
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if closure is not None:
-            raise ValueError("ColoPlugin cannot step with a closure. Call accelerator.backward(loss), then step().")
-        if self.gradient_state.sync_gradients:
-            self.was_skipped = not self.sharded.step()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if not self.gradient_state.sync_gradients:
+            return None
+        if closure is not None and not self.sharded.is_split and not self.sharded.gradients.loss_scale:
+            return self.sharded.step_with_closure(closure)
+        with torch.enable_grad():
+            loss = closure() if closure else None  # an elementwise optimizer calls it once, before its step
+        self.was_skipped = not self.sharded.step()
+        return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if self.gradient_state.sync_gradients:
-            self.sharded.gradients.clear()
-
-    def state_dict(self, *_: Any) -> NoReturn:
-        raise RuntimeError("Optimizer state is sharded. Use accelerator.save_state and load_state, on every rank.")
-
-    load_state_dict = state_dict
+            parameters = (parameter for group in self.param_groups for parameter in group["params"])
+            zero_grad(self.sharded.engine, parameters, set_to_none is not False)
 
 
 class ColoScheduler(AcceleratedScheduler):

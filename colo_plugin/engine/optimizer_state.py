@@ -1,0 +1,130 @@
+"""`optimizer.state` as a script sees it: by the model's own parameters, and sharded as their gradients are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+from colo_plugin.engine.gradient_views import is_sliced, over_slice
+from colo_plugin.memory.device import Kind
+from colo_plugin.tensor.flat_shard import FlatShard, elements_for, whole_shape
+from colo_plugin.tensor.share import Share
+from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
+from colo_plugin.zero.store import ParamStore
+
+
+class Binding(NamedTuple):
+    """What an optimizer steps in a parameter's place. It is empty on a rank that updates none of its elements."""
+
+    slice: ParamSlice
+    share: Share
+
+
+class StateByParameter(MutableMapping[torch.Tensor, Any]):
+    """A view of `held`, which is by slice. Like torch's own, it makes an entry when one is asked for."""
+
+    def __init__(self, store: ParamStore) -> None:
+        self.store = store
+        self.held = OptimizerState(dict)
+        self.bindings: dict[torch.Tensor, Binding] = {}
+
+    def key_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        binding = self.bindings.get(parameter)
+        return binding.slice.stepped if binding else parameter
+
+    def __getitem__(self, parameter: torch.Tensor) -> Any:
+        entries = self.held[self.key_of(parameter)]
+        return _Entries(entries, self.bindings[parameter], self) if parameter in self.bindings else entries
+
+    def __setitem__(self, parameter: torch.Tensor, entries: Mapping[str, Any]) -> None:
+        given = dict(entries)
+        self.held[self.key_of(parameter)] = {}
+        self[parameter].update(given)
+
+    def __delitem__(self, parameter: torch.Tensor) -> None:
+        del self.held[self.key_of(parameter)]
+
+    def __contains__(self, parameter: Any) -> bool:
+        return self.key_of(parameter) in self.held
+
+    def get(self, parameter: torch.Tensor, default: Any = None) -> Any:
+        return self[parameter] if parameter in self else default  # noqa: SIM401
+
+    def pop(self, parameter: torch.Tensor, *default: Any) -> Any:
+        if parameter not in self:
+            return self.held.pop(parameter, *default)
+        entries = self[parameter]
+        del self[parameter]
+        return entries
+
+    def setdefault(self, parameter: torch.Tensor, default: Any = None) -> Any:
+        if parameter not in self:
+            self[parameter] = default
+        return self[parameter]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        parameters = {binding.slice.stepped: parameter for parameter, binding in self.bindings.items()}
+        return iter([parameters.get(key, key) for key in self.held])
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict, {parameter: dict(entries) for parameter, entries in self.items()})
+
+    def keep(self, param_slice: ParamSlice, values: torch.Tensor) -> torch.Tensor:
+        """A copy of one value for each element of the slice, where its weights are."""
+        stepped, store = param_slice.stepped, self.store
+        dtype = stepped.dtype if values.is_floating_point() else values.dtype
+        place = store.place_of(param_slice.param)
+        kept = store.device.empty(stepped.numel(), dtype, place, Kind.OPTIMIZER).view(stepped.shape)
+        with store.device.on_host():
+            return kept.copy_(values.detach().reshape(stepped.shape))
+
+    def keep_other(self, stepped: torch.Tensor, value: Any) -> Any:
+        """A step count or the like."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        follows = value.dim() or self.held.counters_follow
+        return value.to(stepped.device if follows else "cpu")
+
+
+class _Entries(MutableMapping[str, Any]):
+    """One parameter's state."""
+
+    def __init__(self, held: dict[str, Any], binding: Binding, state: StateByParameter) -> None:
+        self.held = held
+        self.slice, self.share = binding
+        self.state = state
+
+    def __getitem__(self, key: str) -> Any:
+        value = self.held[key]
+        is_elementwise = key != "step" and getattr(value, "shape", None) == self.slice.stepped.shape
+        return over_slice(self.slice.param, self.share, value) if is_elementwise else value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        param, stepped = self.slice.param, self.slice.stepped
+        if key == "step" or not isinstance(value, torch.Tensor) or whole_shape(value) != param.spec.shape:
+            self.held[key] = self.state.keep_other(stepped, value)
+        elif is_sliced(param) or isinstance(value, FlatShard) or value.dtype != stepped.dtype:
+            self.held[key] = self.state.keep(self.slice, elements_for(self.share, value.detach()))
+        else:
+            self.held[key] = value.to(stepped.device).contiguous()
+
+    def __delitem__(self, key: str) -> None:
+        del self.held[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.held)
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
