@@ -17,7 +17,7 @@ from torch import nn
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.hf.accelerator import batches, ddp, loop_state, optimizers
+from colo_plugin.hf.accelerator import batches, ddp, loop_state, loop_watch, optimizers
 from colo_plugin.hf.accelerator.loop_signal import LoopSignal
 from colo_plugin.hf.accelerator.replicas import ReplicasAsProcesses
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
@@ -107,6 +107,8 @@ class ColoAccelerator(ReplicasAsProcesses):
             for name in ("forward", "_original_forward") if self.native_amp else ():
                 sharded.patches.set(model, name, model.forward)  # so that gather_model undoes the autocast wrapper
             super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if not isinstance(self._colo_plugin, DrivenPlugin):
+            loop_watch.start(self.colo.ensure_mesh().watchdog)
         if model not in self._models:
             self._models.append(model)
         return ddp.wrap(model, self.colo.unsynced) if stock_wraps else given
@@ -138,6 +140,10 @@ class ColoAccelerator(ReplicasAsProcesses):
         if not isinstance(self._colo_plugin, DrivenPlugin):  # a Trainer calls it before each run, and keeps its models
             self.colo.let_go()
         return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        loop_watch.stop()
+        super().end_training()
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
