@@ -22,6 +22,10 @@ def patch(module: ModuleType) -> None:
     base._colo_base = base
     if base.__name__ == "Accelerator":
         base.prepare_model = _gathering_first(base.prepare_model)
+    elif launch_section() is not None:
+        from colo_plugin.hf.arguments import count_replicas
+
+        count_replicas()  # scripts read their arguments before they make a Trainer
     pending = [base]
     while pending:
         _accept_plugins(kind := pending.pop())
@@ -44,14 +48,22 @@ def _accept_plugins(kind: Any) -> None:
             self._colo_plugin = plugin
             self.__class__ = _with_mixin(self.__class__)
             self._colo_before_init(args, kwargs)
-        elif kind is kind._colo_base and kind.__name__ == "Trainer":
-            has_optimizer = bool(kwargs.get("optimizers", [None])[0])
-            _hand_to_stock(self, args[0] if args else kwargs.get("model"), has_optimizer)
+        elif kind is kind._colo_base and kind.__name__ == "Trainer" and not hasattr(self, "_colo_plugin"):
+            _start_stock_trainer(self, args, kwargs)
         init(self, *args, **kwargs)
         if kind is kind._colo_base and hasattr(self, "_colo_plugin"):
             self._colo_after_init()
 
     kind.__init__ = init_with_plugins
+
+
+def _start_stock_trainer(trainer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Its arguments and its model may have served a Trainer with the plugin."""
+    from colo_plugin.hf.arguments import hand_over
+
+    hand_over(trainer, (*args, *kwargs.values()), None)
+    has_optimizer = (kwargs.get("optimizers") or [None])[0] is not None
+    _hand_to_stock(trainer, args[0] if args else kwargs.get("model"), has_optimizer)
 
 
 def _gathering_first(prepare_model: Callable[..., Any]) -> Callable[..., Any]:
