@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.params.parameter import ManagedParam, params_of
 from colo_plugin.params.slots import without_wrappers
+from colo_plugin.tensor.flat_shard import FlatShard
 
 
 def allow_copies(sharded: ShardedModel) -> None:
@@ -23,8 +24,7 @@ def allow_copies(sharded: ShardedModel) -> None:
             patches.set(module, "__deepcopy__", partial(_copy_module, sharded, module))
         else:
             patches.set(module, "__getstate__", partial(_pickled_state, sharded, module))
-    for param in filter(sharded.holds_whole, sharded.params):
-        # Its values lie in a chunk, all of which a pickle would take along.
+    for param in (param for param in sharded.params if param.is_sharded and sharded.holds_whole(param)):  # offloaded
         patches.set(param.public, "__deepcopy__", partial(_copy_parameter, sharded, param))
         patches.set(param.public, "__reduce_ex__", partial(_reduce_parameter, sharded, param))
 
@@ -32,7 +32,7 @@ def allow_copies(sharded: ShardedModel) -> None:
 def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any]:
     parameters = dict(module._parameters.items())
     for attribute, param in params_of(module).items():
-        if parameters.get(attribute) is param.public and not sharded.holds_whole(param):
+        if isinstance(parameters[attribute], FlatShard) and not sharded.holds_whole(param):
             raise RuntimeError(
                 f"{param.spec.name} is split over ranks, so this rank cannot copy or pickle its module. Do it on "
                 "every rank inside `with colo_plugin.gathered(model):`."

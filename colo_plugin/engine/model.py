@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,21 +13,24 @@ from colo_plugin.checkpoint.extent import Extent
 from colo_plugin.checkpoint.gather import Gatherer
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.engine.engine import Engine
+from colo_plugin.params.adoption import release
 from colo_plugin.params.parameter import ManagedParam, params_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.plan import Plan
-from colo_plugin.tensor.deferred import realize
+from colo_plugin.tensor.deferred import Deferred, realize
 from colo_plugin.tensor_parallel.region import Region
-
-_SUCCESSOR = "_colo_successor"
 
 
 def move_buffers(root: nn.Module, device: torch.device) -> None:
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             module._buffers[name] = realize(buffer).to(device)
+
+
+def _on_host_later(tensor: torch.Tensor) -> Deferred:
+    return Deferred(tensor.shape, tensor.dtype, "cpu", lambda: tensor.to("cpu", copy=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +83,20 @@ class ShardedModel:
 
     @contextmanager
     def _gathering_values(self, group: Group) -> Iterator[Callable[[ParamSpec], torch.Tensor] | None]:
+        if self.engine.store.lent.issuperset(self.params):  # inside `gathered`, where one rank may come alone
+            lent = {param.spec.name: param.public.detach() for param in self.params}
+            with group.failing_together("saving the model"), self.engine.device.on_host():
+                yield None if group.index else lambda spec: _on_host_later(lent[spec.name])
+            return
+        if group.size == self.engine.mesh.world.size > 1:
+            self.engine.gradients.check_edits()
         held = {}
         for param in self.params:
             if param.storage is not None:
                 start, stop, values = param.storage.stored(param)
                 if start < stop or not param.spec.shape.numel():
                     held[param.spec.name] = (Extent(param.layout.block(world_rank()), start, stop), values)
-        self._share_buffers()
+        self.engine.buffers.share_across_stages()
         gatherer = Gatherer(held, group)
         with group.failing_together("saving the model"), self.engine.device.on_host():
             if group.index:
@@ -99,12 +108,6 @@ class ShardedModel:
             finally:
                 gatherer.dismiss()
 
-    def _share_buffers(self) -> None:
-        """A layer's running statistics change only on its own stage."""
-        for index, layer in enumerate(self.structure.layers if self.engine.pipeline else ()):
-            for buffer in layer.buffers():
-                buffer.copy_(self.engine.mesh.pp.broadcast(buffer.contiguous(), self.plan.partition.stage_of(index)))
-
     def holds_whole(self, param: ManagedParam) -> bool:
         """Whether every rank stores all of it."""
         dims = self.engine.mesh.dims
@@ -115,29 +118,23 @@ class ShardedModel:
         with self.engine.device.on_host():
             return self.engine.store.stored(param)[2].detach().to(device, copy=True).view(param.spec.shape)
 
-    @property
-    def keeps_parameters(self) -> bool:
-        """Whether `unshard` leaves the same `Parameter` objects in place."""
-        return all(type(param.public) is nn.Parameter for param in self.params)
-
     def is_as_planned(self) -> bool:
-        """False once the script has added, replaced or thawed a part of the model."""
-        return (
-            set(self.root.modules()) == set(self.structure.modules.values())
-            and set(map(id, self.root.parameters())) == {id(param.public) for param in self.params}
-            and all(param.spec.is_trainable or not param.public.requires_grad for param in self.params)
-        )
+        """False once the script has added or replaced a part of the model."""
+        has_same_modules = set(self.root.modules()) == set(self.structure.modules.values())
+        return has_same_modules and set(map(id, self.root.parameters())) == {id(param.public) for param in self.params}
 
     def unshard(self) -> None:
-        """Undo everything. Every rank ends with the whole model in host memory."""
+        """Undo everything. Every rank ends with the whole model in host memory, in the same `Parameter` objects."""
+        if not self.engine.store.lent.isdisjoint(self.params):
+            raise RuntimeError("A model cannot be gathered for good, or sharded anew, inside gathered(). End it first.")
         wholes = self._wholes_on_host()
-        modules = {*self.structure.modules.values(), *self.root.modules()}
-        held = {module: dict(module._parameters.items()) for module in modules}  # the script may have replaced some
+        held = {module: dict(module._parameters.items()) for module in self.structure.modules.values()}
         self.patches.undo()
         move_buffers(self.root, torch.device("cpu"))
-        plain = {id(param.public): _plain_parameter(param.public, wholes.pop(param)) for param in self.params}
-        for module, parameters in held.items():
-            module._parameters = {name: plain.get(id(value), value) for name, value in parameters.items()}
+        for module, parameters in held.items():  # the script may have added or replaced some
+            module._parameters = parameters
+        for param in self.params:
+            release(param, wholes.pop(param))
 
     def _wholes_on_host(self) -> dict[ManagedParam, torch.Tensor]:
         if self.engine.mesh.replica.size == 1 and all(map(self.holds_whole, self.params)):
@@ -149,31 +146,3 @@ class ShardedModel:
             whole = wholes[param] if value_of else torch.empty(param.spec.shape, dtype=param.spec.dtypes.stored)
             wholes[param] = world.on_host().broadcast(whole)
         return wholes
-
-
-def _plain_parameter(public: torch.Tensor, whole: torch.Tensor) -> nn.Parameter:
-    """The same object if it can be, since the script may hold it. Otherwise it names its successor."""
-    if type(public) is nn.Parameter:
-        public.grad = None
-        public.data = whole
-        plain = public
-    else:
-        plain = vars(public)[_SUCCESSOR] = nn.Parameter(whole, public.requires_grad)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if hooks := getattr(public, name):
-            for key in [key for key, hook in hooks.items() if _is_the_plugins(hook)]:
-                del hooks[key]
-            if plain is not public and hooks:
-                setattr(plain, name, hooks)  # the same dict, so that the script's handles still remove them
-    return plain
-
-
-def _is_the_plugins(hook: Any) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("colo_plugin.")
-
-
-def successor_of(parameter: torch.Tensor) -> torch.Tensor:
-    """What stands for a parameter now, if its model has been gathered since."""
-    while _SUCCESSOR in vars(parameter):
-        parameter = vars(parameter)[_SUCCESSOR]
-    return parameter

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from colo_plugin.config import Settings, refuse
+from colo_plugin.config import Settings
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.planner.estimate import Estimate
@@ -57,12 +57,7 @@ def sharded_form(model: nn.Module) -> ShardedModel | None:
     return holder.shared.models.get(model) if holder else None
 
 
-def hand_to_stock(model: nn.Module, has_optimizer: bool) -> None:
+def hand_to_stock(model: nn.Module) -> None:
     """Without the plugin, a sharded model's gradients would never reach the optimizer."""
     for shared, root in holders_within(model):
-        if has_optimizer and not shared.models[root].keeps_parameters:
-            refuse([
-                "This model is sharded, and this Trainer or Accelerator does not use the plugin. Pass it "
-                "plugins=[ColoPlugin(...)], or call colo_plugin.gather_model(model) before making its optimizer."
-            ])  # fmt: skip
         shared.release(root)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from colo_plugin import ColoPlugin, gather_model
+from colo_plugin import ColoPlugin, gather_model, gathered
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, pad, token_rows
 
@@ -64,12 +64,18 @@ def test_copies_are_plain_and_independent_where_nothing_is_split(num_ranks, plug
     on_ranks(num_ranks, run)
 
 
-def test_a_split_model_refuses_copies_and_keeps_its_hooks_when_gathered():
+@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2)], ids=str)
+def test_a_split_model_is_copied_when_gathered_and_keeps_its_hooks(plugin):
     def run():
-        model, _ = prepared(dict(tp_degree=2))
+        model, _ = prepared(plugin)
         for make_copy in (copy.deepcopy, pickle.dumps):
             with pytest.raises(RuntimeError, match=r"colo_plugin\.gathered"):
                 make_copy(model)
+        with gathered(model):
+            twins = [copy.deepcopy(model), reloaded(model)]
+        for twin in twins:
+            assert outline(twin) == outline(JOB.model())
+            torch.testing.assert_close(twin(**BATCH).loss, model(**BATCH).loss)
         norm = model.model.norm.weight
         model.lm_head.weight.register_hook(torch.zeros_like)
         plain = reloaded(gather_model(model))

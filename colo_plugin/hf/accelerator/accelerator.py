@@ -17,6 +17,7 @@ from torch import nn
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
+from colo_plugin.engine.optimizer import ShardedOptimizer
 from colo_plugin.hf.accelerator import batches, ddp, loop_state, loop_watch, optimizers
 from colo_plugin.hf.accelerator.loop_signal import LoopSignal
 from colo_plugin.hf.accelerator.replicas import ReplicasAsProcesses
@@ -46,6 +47,10 @@ def rival_problems(is_asked_for: Callable[[str], Any]) -> list[str]:
         for key, name in _RIVALS.items()
         if is_asked_for(key) or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true"
     ]
+
+
+def _as_list(parameters: Iterable[torch.Tensor] | torch.Tensor) -> list[torch.Tensor]:
+    return [parameters] if torch.is_tensor(parameters) else list(parameters)
 
 
 class ColoAccelerator(ReplicasAsProcesses):
@@ -107,6 +112,9 @@ class ColoAccelerator(ReplicasAsProcesses):
             for name in ("forward", "_original_forward") if self.native_amp else ():
                 sharded.patches.set(model, name, model.forward)  # so that gather_model undoes the autocast wrapper
             super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if stock_wraps:
+            buffers = self.colo.ensure_engine().buffers
+            buffers.follow_first_replica = getattr(self.ddp_handler, "broadcast_buffers", True)
         if not isinstance(self._colo_plugin, DrivenPlugin):
             loop_watch.start(self.colo.ensure_mesh().watchdog)
         if model not in self._models:
@@ -119,12 +127,11 @@ class ColoAccelerator(ReplicasAsProcesses):
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ColoOptimizer:
         engine = self.colo.ensure_engine()
         if not isinstance(optimizer, ColoOptimizer):
-            optimizers.follow_successors(optimizer)
             if not isinstance(self._colo_plugin, DrivenPlugin):
                 self.colo_signal.follow(optimizer)
             optimizer = ColoOptimizer(optimizer, engine)
         elif optimizer.sharded.engine is not engine or optimizers.is_stale(optimizer):
-            optimizers.carry_over(optimizer, engine)
+            optimizer.sharded = ShardedOptimizer(optimizer.optimizer, engine)  # it cuts the old state anew
         optimizers.check_steps(optimizer, self.colo)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
@@ -191,19 +198,11 @@ class ColoAccelerator(ReplicasAsProcesses):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         self.colo.ensure_engine().gradients.shards()
 
-    def _colo_params(self, parameters: Iterable[torch.Tensor] | torch.Tensor) -> set[Any]:
-        return set(
-            self.colo.ensure_engine().gradients.lookup([parameters] if torch.is_tensor(parameters) else parameters)
-        )
-
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
-        return self.colo.ensure_engine().gradients.clip(
-            self._colo_params(parameters), float(max_norm), float(norm_type)
-        )
+        return self.colo.ensure_engine().gradients.clip(_as_list(parameters), float(max_norm), float(norm_type))
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        for _, grad in self.colo.ensure_engine().gradients.shards(self._colo_params(parameters)):
-            grad.clamp_(-clip_value, clip_value)
+        self.colo.ensure_engine().gradients.clamp(_as_list(parameters), clip_value)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, torch.Tensor] | None:
         """Whole, on the main process's host. Every rank calls it."""

@@ -62,24 +62,23 @@ def _start_stock_trainer(trainer: Any, args: Any, kwargs: dict[str, Any]) -> Non
     from colo_plugin.hf.arguments import hand_over
 
     hand_over(trainer, (*args, *kwargs.values()), None)
-    has_optimizer = (kwargs.get("optimizers") or [None])[0] is not None
-    _hand_to_stock(trainer, args[0] if args else kwargs.get("model"), has_optimizer)
+    _hand_to_stock(trainer, args[0] if args else kwargs.get("model"))
 
 
 def _gathering_first(prepare_model: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(prepare_model)
     def prepare_plain_model(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        _hand_to_stock(self, model, has_optimizer=not kwargs.get("evaluation_mode"))
+        _hand_to_stock(self, model)
         return prepare_model(self, model, *args, **kwargs)
 
     return prepare_plain_model
 
 
-def _hand_to_stock(user: Any, model: Any, has_optimizer: bool) -> None:
+def _hand_to_stock(user: Any, model: Any) -> None:
     """A Trainer or Accelerator without the plugin may be given a model that an earlier one sharded."""
     sharing = sys.modules.get("colo_plugin.hf.sharing")  # nothing is sharded before that is imported
     if sharing and not hasattr(user, "_colo_plugin") and hasattr(model, "modules"):
-        sharing.hand_to_stock(model, has_optimizer)
+        sharing.hand_to_stock(model)
 
 
 def _pick(plugins: Any) -> Any:

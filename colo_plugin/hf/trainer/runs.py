@@ -9,7 +9,6 @@ from torch import nn
 from transformers import Trainer
 
 from colo_plugin.hf.accelerator import ddp
-from colo_plugin.hf.accelerator.optimizers import parameters_of
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
@@ -60,7 +59,7 @@ class Runs(Checkpointing):
             self.model._colo_release()
         if not session.claim(self.model) and isinstance(optimizer, ColoOptimizer):
             current = set(map(id, self.model.parameters()))
-            if any(id(parameter) not in current for group in parameters_of(optimizer) for parameter in group):
+            if not current.issuperset(map(id, optimizer.sharded.state.bindings)):
                 self.optimizer = self.lr_scheduler = None  # they were for another model, as before a merge of adapters
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
