@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,8 @@ class Engine:
 
     @property
     def holds_whole_weights(self) -> bool:
-        return self.mesh.replica.size == 1 and self.store.zero_stage < 3
+        is_all_lent = bool(self.store.lent) and self.store.lent.issuperset(self.gradients.params)
+        return is_all_lent or (self.mesh.replica.size == 1 and self.store.zero_stage < 3)
 
     def storage_of(self, spec: ParamSpec) -> ParamStore | None:
         return self.store if self.mesh.pp.index in spec.pp_stages else None
@@ -174,13 +176,15 @@ class Engine:
             self.gradients.loss_scale = None  # for fp16 weights, the scale was the plugin's own idea
         self._is_in_bare_backward = True
         self._begin_backward()
-        torch.autograd.Variable._execution_engine.queue_callback(self._finish_bare_backward)
+        has_hooks = self.gradients.hooks.begin(self.gradients.params)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(self._finish_bare_backward, has_hooks))
 
-    def _finish_bare_backward(self) -> None:
+    def _finish_bare_backward(self, has_hooks: bool) -> None:
         self._is_in_bare_backward = False
         self.mesh.world_calls.stop()
         with self._finishing_backward(is_last=True):
-            pass
+            if has_hooks:
+                self.gradients.hooks.deliver()
         self._finish_gradients()
 
     def _finish_gradients(self) -> None:
@@ -189,35 +193,57 @@ class Engine:
 
     def backward(self, loss: torch.Tensor, is_last: bool, **options: Any) -> None:
         """`is_last` says that the step follows, so the gradients' reduction can overlap with this pass."""
+        loss, hooks = self.gradients.scaled(loss), self.gradients.hooks
         if self.unscheduled:
-            self._warn_of_idle_stages()
-            self.unscheduled.backward(self.gradients.scaled(loss), partial(self.backward_pass, is_last), **options)
+            self._warn_of_idle_stages(
+                "This loop runs one microbatch at a time",
+                "call accelerator.pipeline_step(loss_of, microbatches), or let a Trainer's training_step call super()",
+            )
+            has_hooks = hooks.begin(self.gradients.params)
+            self.unscheduled.backward(loss, partial(self.backward_pass, is_last and not has_hooks), **options)
+            if has_hooks:
+                with self.backward_pass(is_last):
+                    hooks.deliver()
         else:
+            has_hooks = hooks.begin(self.gradients.params)
             with self.backward_pass(is_last):
-                self.gradients.scaled(loss).backward(**options)
+                loss.backward(**options)
+                if has_hooks:
+                    hooks.deliver()
         self.mesh.world_calls.stop()
         if is_last:
             self._finish_gradients()
 
-    def _warn_of_idle_stages(self) -> None:
+    def _warn_of_idle_stages(self, cause: str, fix: str) -> None:
         if not self._has_warned and self.mesh.world.index == 0:
             logger.warning(
-                f"[colo] This loop runs one microbatch at a time, so only one of the {self.mesh.pp.size} pipeline "
-                "stages works at any moment. To overlap them, call accelerator.pipeline_step(loss_of, microbatches), "
-                "or let a Trainer's training_step call super()."
+                f"[colo] {cause}, so only one of the {self.mesh.pp.size} pipeline stages works at any moment. "
+                f"To overlap them, {fix}."
             )
         self._has_warned = True
 
     def run_pipeline(self, loss_of: Callable[[int], torch.Tensor], signatures: Sequence[Hashable]) -> torch.Tensor:
         """Run every microbatch forward and backward. Every rank gets the sum of their losses."""
-        assert self.pipeline is not None
         self.mesh.replica.require_all("a training step of the pipeline")
         self.buffers.before_forward()
-        microbatches = _Microbatches(self, loss_of)
-        with self.mesh.world_calls.watching(stages_are_apart=True):
-            self.pipeline.run(microbatches, signatures)
+        hooks, total = self.gradients.hooks, torch.zeros((), device=self.context.device)
+        if not hooks.begin(self.gradients.params):
+            self._run_schedule(_Microbatches(self, loss_of, total), signatures)
+        else:
+            self._warn_of_idle_stages("Hooks on parameters need each microbatch's gradient by itself", "remove them")
+            for index, signature in enumerate(signatures):
+                if index:
+                    hooks.begin(self.gradients.params)
+                self._run_schedule(_Microbatches(self, loss_of, total, first=index, ends_step=False), [signature])
+                with self.backward_pass(is_last=index == len(signatures) - 1):
+                    hooks.deliver()
         self._finish_gradients()
-        return self.mesh.pp.broadcast(microbatches.total, self.mesh.pp.size - 1)
+        return self.mesh.pp.broadcast(total, self.mesh.pp.size - 1)
+
+    def _run_schedule(self, microbatches: _Microbatches, signatures: Sequence[Hashable]) -> None:
+        assert self.pipeline is not None
+        with self.context.using(is_scheduled=True), self.mesh.world_calls.watching(stages_are_apart=True):
+            self.pipeline.run(microbatches, signatures)
 
     def finish_step(self) -> None:
         self.context.start_step(self.context.state.num_updates + 1)
@@ -230,19 +256,23 @@ class Engine:
         self.statistics.finish_step()
 
 
+@dataclass
 class _Microbatches:
-    def __init__(self, engine: Engine, loss_of: Callable[[int], torch.Tensor]) -> None:
-        self.engine = engine
-        self.loss_of = loss_of
-        self.total = torch.zeros((), device=engine.context.device)
+    """Those of one schedule, which are usually all of the step's."""
+
+    engine: Engine
+    loss_of: Callable[[int], torch.Tensor]
+    total: torch.Tensor
+    first: int = 0
+    ends_step: bool = True
 
     def loss(self, microbatch: int) -> torch.Tensor:
         with self.engine.device.scoring():
-            return self.loss_of(microbatch)
+            return self.loss_of(self.first + microbatch)
 
     def accept(self, loss: torch.Tensor) -> torch.Tensor:
         self.total += loss.detach().reshape(())
         return self.engine.gradients.scaled(loss)
 
     def backward_pass(self, is_last: bool) -> AbstractContextManager[None]:
-        return self.engine.backward_pass(is_last)
+        return self.engine.backward_pass(is_last and self.ends_step)

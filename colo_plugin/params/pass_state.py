@@ -28,6 +28,7 @@ class PassState:
     is_forward: bool = False
     is_backward: bool = False
     is_last_backward: bool = False  # the optimizer's step follows
+    is_scheduled: bool = False  # inside a pipeline's schedule, where the stages cannot meet
     has_graph: bool = True  # as the forward began; a layer may turn gradients off
     has_lazy_logits: bool = True
     wants_loss_only: bool = False  # in such an evaluation, logits stay lazy

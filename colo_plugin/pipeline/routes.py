@@ -68,7 +68,7 @@ class Trail:
     def mark(self, tree: Any) -> None:
         """Whatever is computed from these tensors keeps their nodes alive."""
         for node in nodes_of(tree)[:1]:
-            node.metadata["colo_marker"] = marker = _Marker()
+            node.metadata["colo_marker"] = marker = _Marker()  # type: ignore[index]
             self.markers.add(marker)
 
     @property

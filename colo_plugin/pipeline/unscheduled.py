@@ -139,8 +139,8 @@ class UnscheduledCalls:
 
     def _drop_unreachable(self) -> None:
         if self._passes:
-            flags = [number in self._tickets for number in self._passes]
-            flags = self.group.all_reduce_max(flags, "which forward passes are still in use")
+            mine = [number in self._tickets for number in self._passes]
+            flags = self.group.all_reduce_max(mine, "which forward passes are still in use")
             self._passes = dict(itertools.compress(self._passes.items(), flags))
 
     def clear(self) -> None:
