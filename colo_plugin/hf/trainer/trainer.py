@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from colo_plugin.comm.connections import world_group
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import refuse
 from colo_plugin.hf.accelerator import batches
@@ -93,6 +94,8 @@ class ColoTrainer(Runs, Trainer):
         settings = self.colo.settings
         own = _argument_problems(self.args, settings.splits_model)
         refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
+        # Every rank is here. A later call may come from one rank only, and must find the connections that tell.
+        self._colo_world = world_group(self.colo.device, self.colo.driver.timeout)
         self._colo_memory = MemoryCallback(self.colo)
         self._colo_signal = StopSignal()
         self.add_callback(self._colo_memory)
