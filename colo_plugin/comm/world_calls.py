@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -48,6 +48,8 @@ class WorldCalls:
     gives the result that tensor parallelism gives.
     """
 
+    _latest: ClassVar[WorldCalls | None] = None  # the one that has replaced torch's methods
+
     def __init__(self, dims: ParallelDims, world: Group, replicas: Group) -> None:
         self.dims = dims
         self.world = world
@@ -60,6 +62,9 @@ class WorldCalls:
         """A loss is computed from here to `stop`."""
         if self._stock or self.dims.replica == 1 or (self.has_warned and not self._stages_are_apart):
             return
+        if WorldCalls._latest:  # a forward pass of an earlier job had no backward pass
+            WorldCalls._latest.stop()
+        WorldCalls._latest = self
         self._stock = {name: method for name, method in vars(dist.ProcessGroup).items() if name in _METHODS}
         for name in self._stock:
             setattr(dist.ProcessGroup, name, self._watched(name, getattr(dist.ProcessGroup, name)))
@@ -68,6 +73,8 @@ class WorldCalls:
         for name, method in self._stock.items():
             setattr(dist.ProcessGroup, name, method)
         self._stock = {}
+        if WorldCalls._latest is self:
+            WorldCalls._latest = None
 
     @contextmanager
     def watching(self, stages_are_apart: bool) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from transformers import Trainer
 
 from colo_plugin.comm.connections import ranks_per_machine
 from colo_plugin.comm.dims import ParallelDims, layout_problems
@@ -19,6 +20,7 @@ from colo_plugin.config import Settings, format_bytes, refuse
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
 from colo_plugin.hf import arguments
 from colo_plugin.hf.models.structure import describe, pretrained_within
+from colo_plugin.hf.trainer import accumulation
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import CPU_RATES, Hardware, Workload, gpu_rates
@@ -109,10 +111,11 @@ class TrainerDriver:
     def choose_layout(
         self, given: Settings, model: nn.Module | None, world: Group, device: torch.device
     ) -> tuple[Settings, Estimate]:
+        accumulation.restore(self.trainer.args)
         best = _plan_for_trainer(self.trainer, given, world, device)
         # Fewer replicas take more microbatches each, so the global batch stays the stock Trainer's.
         before, after = (ParallelDims.of(settings, world.size) for settings in (given, best.settings))
-        self.trainer.args.gradient_accumulation_steps *= before.dp // after.dp
+        accumulation.scale(self.trainer.args, before.dp // after.dp)
         arguments.hand_over(self.trainer, [self.trainer.args], best.settings)
         return best.settings, best
 
@@ -172,6 +175,10 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
         and getattr(args, "train_sampling_strategy", "") != "batch_rebalance"
         and not samples_in_groups(args)
     )
+    # A loader of the script's own may be sharded by rank, which only a layout with a batch for each rank keeps whole.
+    has_own_loader = type(trainer).get_train_dataloader is not Trainer.get_train_dataloader
+    if has_own_loader and not (given.pp_cuts or given.sequence_parallel):
+        keeps_batches = False
 
     def allows(settings: Settings) -> bool:
         splits_model = settings.splits_model

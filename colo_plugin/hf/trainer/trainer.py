@@ -233,7 +233,7 @@ class ColoTrainer(Runs, Trainer):
 
     @functools.wraps(Trainer.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        with self._colo_logging_together({}):
+        with self._colo_logging_together({}), counting_ranks(False):
             return super().evaluate(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
