@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -29,6 +30,23 @@ def allow_copies(sharded: ShardedModel) -> None:
         patches.set(param.public, "__reduce_ex__", partial(_reduce_parameter, sharded, param))
 
 
+class _Autocast:
+    """accelerate's mixed-precision forward. A copy keeps it, as stock's does. A pickle gets the plain one."""
+
+    def __init__(self, wrapped: Any, plain: Any) -> None:
+        self.wrapped = wrapped
+        self.plain = plain
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.wrapped, memo)
+
+    def __reduce__(self) -> Any:
+        return self.plain.__reduce__()
+
+
 def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any]:
     parameters = dict(module._parameters.items())
     for attribute, param in params_of(module).items():
@@ -39,6 +57,10 @@ def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any
             )
     attributes = without_wrappers(sharded.patches.unpatched(module, dict(vars(module))))
     attributes.pop("_is_accelerate_prepared", None)
+    methods = {name: vars(module).get(name) for name in ("forward", "_original_forward")}
+    if all(isinstance(method, MethodType) and method.__self__ is module for method in methods.values()):
+        attributes["_original_forward"] = methods["_original_forward"]
+        attributes["forward"] = _Autocast(*methods.values())
     return attributes | {"_parameters": parameters}
 
 

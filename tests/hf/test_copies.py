@@ -85,3 +85,15 @@ def test_a_split_model_is_copied_when_gathered_and_keeps_its_hooks(plugin):
         assert not model.lm_head.weight.grad.any()
 
     on_ranks(2, run)
+
+
+def test_a_copy_keeps_mixed_precision_and_a_pickle_does_without():
+    def run():
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16", plugins=[ColoPlugin(zero_stage=0)])
+        model = accelerator.prepare(JOB.model())
+        twin, loaded, loss = copy.deepcopy(model), reloaded(model), model(**BATCH).loss
+        model.lm_head.weight.data.zero_()
+        torch.testing.assert_close(twin(**BATCH).loss, loss, rtol=1e-5, atol=0)
+        torch.testing.assert_close(loaded(**BATCH).loss, JOB.model()(**BATCH).loss)
+
+    on_ranks(1, run)

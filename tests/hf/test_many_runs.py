@@ -1,8 +1,11 @@
 """One process trains many times, and gets its memory, descriptors and threads back."""
 
 import gc
+import sys
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +17,7 @@ from transformers.trainer_utils import HPSearchBackend
 
 from colo_plugin import ColoPlugin, gather_model
 from colo_plugin.engine.engine import Engine
+from colo_plugin.hf.trainer import accumulation
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, pad, token_rows
 
@@ -76,25 +80,54 @@ def test_a_dropped_trainer_gives_everything_back(tmp_path, plugin):
     on_ranks(2, run)
 
 
-def test_each_trial_of_a_search_starts_afresh(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.integrations.hp_params", dict)
-    monkeypatch.setattr(Trainer, "_get_output_dir", lambda *_: str(tmp_path))
+class PrunedError(Exception):
+    pass
+
+
+class Trial(SimpleNamespace):
+    """As much of optuna's as Trainer uses. Only the main process's has a study."""
+
+    def report(self, value, step):
+        pass
+
+    def should_prune(self):
+        return self.params["learning_rate"] > 0.5
+
+
+def test_each_trial_of_a_search_starts_afresh_and_is_pruned_on_all_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.hp_params", vars)
 
     def with_model_init(model, **options):
-        return Trainer(model_init=lambda: JOB.model(), **options)
+        return Trainer(model_init=lambda: JOB.model(), eval_dataset=JOB.rows[:2], **options)
 
     def run(num_ranks, plugin):
-        trainer, losses = replace(JOB, trainer=with_model_init).make_trainer(tmp_path, num_ranks, plugin), []
-        trainer.hp_search_backend = HPSearchBackend.WANDB  # its trials are plain dicts
+        job = replace(JOB, trainer=with_model_init, args=JOB.args | dict(eval_strategy="steps"))
+        trainer, results = job.make_trainer(tmp_path, num_ranks, plugin), []
+        sys.modules["optuna"] = SimpleNamespace(TrialPruned=PrunedError)
+        trainer.hp_search_backend = HPSearchBackend.OPTUNA
+        trainer.hp_space = lambda trial: trial.params
         trainer.compute_objective = lambda metrics: metrics["eval_loss"]
-        for trial in (dict(learning_rate=0.01), dict(learning_rate=0.1, gradient_accumulation_steps=2)):
-            trainer.train(trial=trial)
-            losses.append(trainer.evaluate(JOB.rows[:2])["eval_loss"])
+        study = {"study": SimpleNamespace(_is_multi_objective=bool)} if trainer.is_world_process_zero() else {}
+        for params in (dict(learning_rate=1.0), dict(learning_rate=0.1, gradient_accumulation_steps=2)):
+            with pytest.raises(PrunedError) if study and params["learning_rate"] > 0.5 else nullcontext():
+                trainer.train(trial=Trial(number=0, params=params, **study))
+            results.append((trainer.state.global_step, trainer.objective))
             assert num_engines() == bool(plugin)
-            trainer.model = trainer.model_wrapped = None  # as the search with optuna does
-        return losses
+            trainer.model = trainer.model_wrapped = None  # as the search does
+        return results
 
-    torch.testing.assert_close(on_ranks(2, run, 2, dict(tp_degree=2)), on_ranks(1, run, 1, None) * 2, rtol=1e-4, atol=0)
+    want = on_ranks(1, run, 1, None)
+    torch.testing.assert_close(on_ranks(2, run, 2, dict(tp_degree=2)), want * 2, rtol=1e-3, atol=0)
+
+
+def test_the_planners_accumulation_is_applied_once_to_the_scripts_number():
+    args = SimpleNamespace(gradient_accumulation_steps=3)
+    for factor in (2, 2, 1, 4):
+        accumulation.restore(args)
+        accumulation.scale(args, factor)
+        assert args.gradient_accumulation_steps == 3 * factor
+    args.gradient_accumulation_steps = 5
+    assert (accumulation.restore(args), args.gradient_accumulation_steps) == (4, 5)
 
 
 def test_folds_and_retries_with_one_accelerator():

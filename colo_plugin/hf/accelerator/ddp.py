@@ -29,6 +29,9 @@ class AsDDP:
     _colo_model: nn.Module
     _colo_unsynced: set[int]
 
+    def __init_subclass__(cls) -> None:
+        """The model's class may keep a registry of its subclasses, and this is no new model."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """As in `type(model).from_pretrained`, which must give an ordinary model."""
         return cls.__bases__[-1](*args, **kwargs)

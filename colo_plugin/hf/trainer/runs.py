@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -13,6 +15,7 @@ from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
 from colo_plugin.hf.trainer.stop_signal import StopSignal
+from colo_plugin.params.patches import Patches
 
 
 class Runs(Checkpointing):
@@ -39,6 +42,19 @@ class Runs(Checkpointing):
         factor = accumulation.restore(self.args)
         super()._hp_search_setup(trial)
         accumulation.scale(self.args, factor)
+
+    def _report_to_hp_search(self, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Only the main process knows that optuna prunes a trial, so it stops the run on all before it raises."""
+
+        def stop_instead(should_prune: Callable[[], bool]) -> bool:
+            if should_prune():
+                self._colo_is_pruned = self.control.should_training_stop = True
+            return False
+
+        with Patches() as patches:
+            if hasattr(trial, "should_prune") and self.colo.ensure_mesh().world.size > 1:
+                patches.wrap(trial, "should_prune", stop_instead)
+            super()._report_to_hp_search(trial, *args, **kwargs)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         if not hasattr(self, "callback_handler"):  # in the constructor
@@ -68,6 +84,9 @@ class Runs(Checkpointing):
         self._colo_check_folder()
         self._colo_microbatches = []
         with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        if vars(self).pop("_colo_is_pruned", False):
+            raise importlib.import_module("optuna").TrialPruned
+        return output
 
     train.__signature__ = inspect.signature(Trainer.train)  # type: ignore[attr-defined]
