@@ -8,10 +8,15 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from tests.ranks import on_ranks
-from tests.training import DECODER, Job
+from colo_plugin import ColoPlugin
+from colo_plugin.hf.accelerator import loop_signal
+from tests.ranks import RanksFailed, on_ranks
+from tests.training import DECODER, Job, pad
 
 JOB = Job(config=DECODER | dict(num_hidden_layers=1))
 
@@ -62,3 +67,64 @@ def test_a_process_that_is_forked_during_training_can_be_terminated(tmp_path):
 
     job = replace(JOB, options={"callbacks": [InSecondStep(fork_and_terminate)]})
     assert on_ranks(1, lambda: job.make_trainer(tmp_path, 1, {}).train().global_step) == [3]
+
+
+def loop(plugin, in_second_step=lambda: None, resume=None, num_workers=0, **options):
+    """Three steps of two microbatches, or the last of them."""
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, plugins=[ColoPlugin(**plugin)], **options)
+    model = JOB.model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loader = DataLoader(JOB.rows[8 if resume else 0 : 12], 2, collate_fn=pad, num_workers=num_workers)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    if resume:
+        accelerator.load_state(resume)
+    for index, batch in enumerate(loader):
+        with accelerator.accumulate(model):
+            if index == 2:
+                in_second_step()
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    return accelerator, accelerator.get_state_dict(model)
+
+
+def test_a_loop_finishes_its_step_on_all_ranks_and_resumes_bit_for_bit(tmp_path):
+    def run():
+        plugin, action = dict(tp_degree=2), signal_own_group if os.environ["RANK"] == "1" else lambda: None
+        _, want = loop(plugin)
+        with pytest.raises(SystemExit, match="143"):
+            loop(plugin, action, num_workers=1, project_dir=str(tmp_path))
+        _, got = loop(plugin, resume=tmp_path / "sigterm-state")
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+    on_ranks(2, run)
+
+
+def test_a_loop_keeps_its_own_handler_and_its_own_folders(tmp_path):
+    def run():
+        accelerator, _ = loop(dict(zero_stage=1))
+        accelerator.save_state(tmp_path / "step_3")
+        signal.raise_signal(signal.SIGTERM)
+        accelerator._optimizers[0].step()
+        with pytest.raises(SystemExit, match="143"):
+            accelerator._models[0](**pad(JOB.rows[:2]))
+        seen = []
+        signal.signal(signal.SIGTERM, lambda *_: seen.append("own"))
+        loop(dict(zero_stage=1), signal_own_group, num_workers=1)
+        return seen
+
+    assert on_ranks(1, run) == [["own"]]
+    assert sorted(os.listdir(tmp_path)) == ["sigterm-after-step_3", "step_3"]
+
+
+def test_sigterm_still_ends_a_process_whose_loop_is_over(monkeypatch):
+    def run():
+        run.accelerator, _ = loop(dict(zero_stage=1))
+        signal.raise_signal(signal.SIGTERM)
+        threading.Event().wait()
+
+    monkeypatch.setattr(loop_signal, "SPARE_SECONDS", 0.3)
+    with pytest.raises(RanksFailed, match=r"exit (143|-15)"):
+        on_ranks(1, run)

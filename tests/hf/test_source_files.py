@@ -92,3 +92,12 @@ def test_sharding_lets_go_of_the_file_and_its_thread(models, tmp_path):
                 thread.join()
 
     on_ranks(1, job)
+
+
+def test_ranks_that_loaded_different_versions_start_from_the_first_ranks(models, tmp_path):
+    def job():
+        pretrained = Pretrained(folder=models[int(os.environ["RANK"])], is_lazy=True)
+        trainer = pretrained.make_trainer(tmp_path, 2, dict(zero_stage=3))
+        return trainer.accelerator.get_state_dict(trainer.model), load(models[0], False).state_dict()
+
+    torch.testing.assert_close(*on_ranks(2, job)[0], rtol=0, atol=0)

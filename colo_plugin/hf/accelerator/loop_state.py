@@ -1,8 +1,10 @@
-"""`save_state` and `load_state` for a hand-written loop. Accelerate itself keeps all but the models and optimizer."""
+"""`save_state` and `load_state` for a hand-written loop. Accelerate itself keeps all but models and optimizers."""
 
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,29 +12,40 @@ from pathlib import Path
 from typing import Any
 
 from colo_plugin.checkpoint import folders
-from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_torch
-from colo_plugin.hf.models import saving
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_json, read_torch, replacing
+from colo_plugin.checkpoint.optimizer_state import INDEX_NAME
+from colo_plugin.comm.group import Group
+from colo_plugin.engine.model import ShardedModel
+from colo_plugin.hf.accelerator import state_models
+from colo_plugin.hf.accelerator.attendance import Attendance
+from colo_plugin.params.patches import Patches
 
 # What an earlier save, by the plugin or by stock accelerate, may have left in the same folder.
 _STATE_FILES = (
     r"colo_optimizer(-\d+\.safetensors|\.json)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|random_states_\d+\.pkl|optimizer\.bin"
+    r"|random_states_\d+\.pkl|optimizer(_\d)?\.bin|model_\d\.safetensors"
 )
 
 
 @contextmanager
 def _hiding_sharded_state(accelerator: Any) -> Iterator[None]:
-    hidden = accelerator._models, accelerator._optimizers
-    accelerator._models, accelerator._optimizers = [], []
-    try:
+    with Patches() as patches:
+        for name in ("_models", "_optimizers", "_save_model_state_pre_hook", "_load_model_state_pre_hook"):
+            patches.set(accelerator, name, type(getattr(accelerator, name))())
         yield
-    finally:
-        accelerator._models, accelerator._optimizers = hidden
 
 
-def _trained_models(accelerator: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
-    trained = [model for model in accelerator.colo.models.values() if any(p.spec.is_trainable for p in model.params)]
-    return ((model, folder / f"model_{number}" if number else folder) for number, model in enumerate(trained))
+def _models(accelerator: Any) -> list[ShardedModel]:
+    return [accelerator.colo.models[model] for model in accelerator._models if model in accelerator.colo.models]
+
+
+def _optimizers(accelerator: Any) -> list[Any]:
+    """Without those of a model that was gathered since."""
+    return [each.sharded for each in accelerator._optimizers if each.sharded.engine is accelerator.colo.engine]
+
+
+def _optimizer_folder(folder: Path, number: int) -> Path:
+    return folder / f"optimizer_{number}" if number else folder
 
 
 def _numbered(accelerator: Any) -> dict[int, Path]:
@@ -42,48 +55,117 @@ def _numbered(accelerator: Any) -> dict[int, Path]:
 
 
 def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str], Any]) -> Any:
-    mesh, project = accelerator.colo.ensure_mesh(), accelerator.project_configuration
-    world, is_automatic = mesh.world, project.automatic_checkpoint_naming
-    if not is_automatic and output_dir is None:
+    mesh, engine, project = accelerator.colo.ensure_mesh(), accelerator.colo.engine, accelerator.project_configuration
+    if not project.automatic_checkpoint_naming and output_dir is None:
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
-    saving.wait_for_all_ranks(mesh, "save_state")
+    attendance = None
+    if engine and mesh.world.size > 1 and mesh.replica.size == 1 and engine.store.zero_stage == 0:
+        attendance = Attendance(mesh, engine.context.state.num_updates)
+    is_together = attendance is None or attendance.is_complete()
+    if is_together:
+        mesh.world.require_all("save_state")
+        project.iteration = mesh.world.broadcast_object(project.iteration, "the checkpoint's number")
     automatic = f"{accelerator.project_dir}/checkpoints/checkpoint_{project.iteration}"
-    folder = Path(automatic if is_automatic else output_dir or "")
+    folder = Path(automatic if project.automatic_checkpoint_naming else output_dir or "")
+    if attendance is None or is_together:
+        _write_checkpoint(accelerator, folder, save_the_rest, mesh.world)
+    elif mesh.world.index == 0:
+        _write_alone(accelerator, folder, save_the_rest, attendance)
+    else:
+        _write_late(accelerator, folder, save_the_rest, attendance)
+    accelerator.colo_signal.saved_to = folder.resolve()
+    return folder
+
+
+def _write_alone(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], attendance: Attendance) -> None:
+    written = ""
+    try:
+        _write_checkpoint(accelerator, folder, save_the_rest, Group.alone())
+        written = os.fspath(folder)
+    finally:
+        attendance.announce_folder(written)
+
+
+def _write_late(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], attendance: Attendance) -> None:
+    """The hooks run at once, since the main process's may wait for them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_own_part(accelerator, Path(scratch), save_the_rest, Group.alone())
+        if attendance.wait_for_folder() == os.fspath(folder):
+            for path in filter(Path.is_file, Path(scratch).rglob("*")):
+                _copy_if_absent(path, folder / path.relative_to(scratch))
+
+
+def _copy_if_absent(source: Path, target: Path) -> None:
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with source.open("rb") as old, replacing(target) as new:
+            shutil.copyfileobj(old, new)
+
+
+def _write_own_part(
+    accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group
+) -> list[int | None]:
+    """What each process does on stock too. Returns the weights that the hooks left."""
+    hooks = list(accelerator._save_model_state_pre_hook.values())
+    left = state_models.run_save_hooks(_models(accelerator), hooks, folder, world)
+    with world.failing_together(f"writing {folder.name}"), _hiding_sharded_state(accelerator), Patches() as patches:
+        # Accelerate's own naming deletes old checkpoints before it writes the new one.
+        patches.set(accelerator.project_configuration, "automatic_checkpoint_naming", False)
+        save_the_rest(os.fspath(folder))
+    return left
+
+
+def _write_checkpoint(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group) -> None:
+    project, optimizers = accelerator.project_configuration, _optimizers(accelerator)
+    is_automatic = project.automatic_checkpoint_naming
     exists = world.broadcast_object(folder.exists(), "the checkpoint's folder")
     if exists and is_automatic:
         raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
     with folders.staged_within(folder, _STATE_FILES, world) if exists else folders.staged(folder, world) as draft:
-        # Accelerate's own naming deletes old checkpoints before it writes the new one.
-        project.automatic_checkpoint_naming = False
-        try:
-            with world.failing_together(f"writing {folder}"), _hiding_sharded_state(accelerator):
-                save_the_rest(os.fspath(draft))
-        finally:
-            project.automatic_checkpoint_naming = is_automatic
-        for model, its_folder in _trained_models(accelerator, draft):
-            with world.failing_together(f"writing {folder}"):
-                saving.save_model(model, its_folder)
+        left = _write_own_part(accelerator, draft, save_the_rest, world)
+        state_models.save(_models(accelerator), left, draft, world)
         position = {
             "microbatches_into_step": accelerator.step % accelerator.gradient_accumulation_steps,
             "scheduler_repeats": [getattr(scheduler, "num_repeats", 1) for scheduler in accelerator._schedulers],
+            "num_optimizers": len(optimizers),
         }
-        for optimizer in accelerator._optimizers[-1:]:
-            optimizer.sharded.save(draft, position)
+        for number, optimizer in enumerate(optimizers):
+            with world.failing_together(f"writing {folder}"):
+                _optimizer_folder(draft, number).mkdir(exist_ok=True)
+            optimizer.save(_optimizer_folder(draft, number), position, world)
     with world.failing_together(f"deleting old checkpoints from {folder.parent}"):
         if is_automatic and project.total_limit and world.index == 0:
             older = [path for _, path in sorted(_numbered(accelerator).items()) if path != folder]
             for path in older[: max(len(older) + 1 - project.total_limit, 0)]:
                 folders.discard(path)
-    return folder
+
+
+def _is_from_first_release(folder: Path) -> bool:
+    """It saved only the trained models, and only the newest optimizer. With no optimizer, nothing tells."""
+    if (folder / INDEX_NAME).exists():
+        return "num_optimizers" not in read_json(folder / INDEX_NAME)
+    return not (folder / "optimizer.bin").exists()
+
+
+def _load_optimizers(optimizers: list[Any], folder: Path) -> dict[str, Any]:
+    """Returns what the first one's index says about the run."""
+    indexes = []
+    for number, optimizer in enumerate(optimizers):
+        stock_name = os.path.abspath(folder / f"optimizer_{number}.bin") if number else "optimizer.bin"
+        indexes.append(optimizer.load(_optimizer_folder(folder, number), stock_name))
+    return indexes[0] if indexes else {}
 
 
 def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = True) -> None:
-    mesh, project = accelerator.colo.ensure_mesh(), accelerator.project_configuration
-    world, optimizers, about = mesh.world, accelerator._optimizers[-1:], dict[str, Any]()
-    saving.wait_for_all_ranks(mesh, "load_state")
+    world, project = accelerator.colo.ensure_mesh().world, accelerator.project_configuration
+    world.require_all("load_state")
     with world.failing_together("clearing an interrupted save"):
         if project.automatic_checkpoint_naming and world.index == 0:
             folders.recover(Path(accelerator.project_dir, "checkpoints"))
+    models = _models(accelerator)
+    optimizers = _optimizers(accelerator)
+    hooks = list(accelerator._load_model_state_pre_hook.values())
+    about: dict[str, Any] = {}
 
     def load_ours(_: Any, input_dir: str) -> None:
         folder = Path(input_dir)
@@ -92,14 +174,15 @@ def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = T
                 folders.finish_moving(folder, _STATE_FILES)
         for number in range(len(accelerator._schedulers)):
             read_torch(folder / (f"scheduler_{number}.bin" if number else "scheduler.bin"))
-        for model, its_folder in _trained_models(accelerator, folder):
-            saving.load_model(model, its_folder)
-        for optimizer in optimizers:
-            about.update(optimizer.sharded.load(folder, "optimizer.bin"))
+        is_old = _is_from_first_release(folder)
+        left = state_models.run_load_hooks(models, hooks, folder, world)
+        state_models.load(state_models.leave_out_unsaved(left, folder) if is_old else left, folder, world, is_strict)
+        about.update(_load_optimizers(optimizers[-1:] if is_old else optimizers, folder))
         about.setdefault("num_ranks", len(list(folder.glob("random_states_*.pkl"))))
         random_states = folder / f"random_states_{world.index}.pkl"
         if world.index < about["num_ranks"] and not zipfile.is_zipfile(random_states):  # accelerate would skip it
             raise CheckpointError(f"{random_states} is missing or truncated. {EARLIER}")
+        accelerator.colo_signal.loaded_from = folder.resolve()
 
     with _hiding_sharded_state(accelerator), accelerator.register_load_state_pre_hook(load_ours):
         load_the_rest()

@@ -41,7 +41,7 @@ def read_launch_file(path: str | Path) -> dict[str, Any]:
     return content
 
 
-def _repeated_keys(node: yaml.Node, path: str | Path) -> Iterator[str]:
+def _repeated_keys(node: yaml.Node | None, path: str | Path) -> Iterator[str]:
     """YAML's readers keep the last one in silence."""
     lines: dict[str, int] = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():

@@ -23,13 +23,16 @@ class Handler:
         if threading.current_thread() is threading.main_thread():
             self.previous = signal.signal(signal.SIGTERM, self) or signal.SIG_DFL
 
+    def _is_installed(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) is self
+
     def remove(self) -> None:
         """A handler that the script has set since then stays."""
-        if signal.getsignal(signal.SIGTERM) is self and threading.current_thread() is threading.main_thread():
+        if self._is_installed() and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self.previous)
 
     def __call__(self, *_: Any) -> None:
-        if not self.note() and signal.getsignal(signal.SIGTERM) is self:
+        if not self.note() and self._is_installed():
             self.remove()
             signal.raise_signal(signal.SIGTERM)
 
