@@ -26,6 +26,8 @@ class Extent(NamedTuple):
         return cls(block, index(entry["start"]), index(entry["stop"]))
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        if self.start == self.stop:
+            return whole.new_empty(0)
         return cut_block(whole, self.block).reshape(-1)[self.start : self.stop]
 
 

@@ -138,6 +138,8 @@ class SavedState:
             return self.files[piece["file"]][f"{name}/{key}"]
 
         def elements(key: str) -> torch.Tensor:
+            if extent.start == extent.stop:
+                return stored(first, key).new_empty(0)
             if extent in pieces:
                 return stored(first, key).view(-1)
             parts = ((theirs, stored(piece, key)) for theirs, piece in pieces.items())
