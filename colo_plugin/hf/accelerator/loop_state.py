@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import tempfile
@@ -18,8 +19,10 @@ from colo_plugin.comm.group import Group
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.accelerator import state_models
 from colo_plugin.hf.accelerator.attendance import Attendance
+from colo_plugin.hf.accelerator.optimizers import is_stale
 from colo_plugin.params.patches import Patches
 
+logger = logging.getLogger("colo_plugin")
 # What an earlier save, by the plugin or by stock accelerate, may have left in the same folder.
 _STATE_FILES = (
     r"colo_optimizer(-\d+\.safetensors|\.json)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -41,7 +44,7 @@ def _models(accelerator: Any) -> list[ShardedModel]:
 
 def _optimizers(accelerator: Any) -> list[Any]:
     """Without those of a model that was gathered since."""
-    return [each.sharded for each in accelerator._optimizers if each.sharded.engine is accelerator.colo.engine]
+    return [optimizer.sharded for optimizer in accelerator._optimizers if not is_stale(optimizer)]
 
 
 def _optimizer_folder(folder: Path, number: int) -> Path:
@@ -118,6 +121,8 @@ def _write_own_part(
 def _write_checkpoint(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group) -> None:
     project, optimizers = accelerator.project_configuration, _optimizers(accelerator)
     is_automatic = project.automatic_checkpoint_naming
+    if world.index == 0 and len(_models(accelerator)) < len(accelerator._models):
+        logger.warning(f"[colo] {folder} leaves out a model that was gathered since it was prepared. Prepare it again.")
     exists = world.broadcast_object(folder.exists(), "the checkpoint's folder")
     if exists and is_automatic:
         raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
