@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,10 @@ class Standstill(NamedTuple):
     num_started: dict[str, int]  # collectives, by group
 
 
+def _is_ahead(theirs: Mapping[str, int], mine: Mapping[str, int]) -> bool:
+    return any(count > mine.get(group, count) for group, count in theirs.items())
+
+
 def is_deadlock(before: Sequence[Standstill], now: Sequence[Standstill]) -> bool:
     """Whether every rank has been waiting for another all the time between two readings.
 
@@ -51,7 +56,7 @@ def is_deadlock(before: Sequence[Standstill], now: Sequence[Standstill]) -> bool
         and (
             new.num_samples - old.num_samples >= SAMPLES_TO_GIVE_UP
             if new.waits_for
-            else any(count > fewest[group] for group, count in new.num_started.items())
+            else _is_ahead(new.num_started, fewest)
         )
         for old, new in zip(before, now, strict=True)
     )
@@ -73,7 +78,7 @@ class DeadlockDetector:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         # Its own connection, since the script's may be blocked.
-        self.store = dist.PrefixStore("colo-standstill", _get_default_store().clone())
+        self.store = dist.PrefixStore("colo-standstill", _get_default_store().clone())  # type: ignore[attr-defined]
         self.num_operations = 0
         self.operation = ""  # the plugin's, in progress
         self.is_idle = False  # that operation only waits for a peer to arrive
@@ -97,40 +102,57 @@ class DeadlockDetector:
     def check(self) -> None:
         """Call it every `SAMPLE_SECONDS` while waiting for a peer to arrive. Raises if none ever will."""
         self.is_idle = True
-        try:
-            reading = self._read()
-        except dist.DistError:  # the store ends with rank 0, which may have finished its part
-            return
+        with suppress(dist.DistError):  # the store ends with rank 0, which may have finished its part
+            if ranks := self._deadlocked():
+                raise OutOfStep(f"they wait for each other: {_describe(ranks)}")
+
+    def _deadlocked(self) -> list[Standstill]:
+        reading = self._read()
         if [rank.place for rank in reading] != [rank.place for rank in self._first_reading]:
             self._first_reading = reading
-        elif reading and is_deadlock(self._first_reading, reading):
-            raise OutOfStep(f"they wait for each other: {_describe(reading)}")
+            return []
+        return reading if is_deadlock(self._first_reading, reading) else []
 
     def _read(self) -> list[Standstill]:
-        """Empty if any rank is moving. A large job asks the same slow rank again, and no other."""
-        ranks = {}
+        """Empty if any rank is at its own work. The next reading asks that rank first, so a large job asks no other."""
+        ranks, mine = {}, self._count_all_started()
         for offset in range(self.size):
             rank = (self._last_busy_rank + offset) % self.size
             said = json.loads(self.store.get(str(rank))) if self.store.check([str(rank)]) else None
-            if said is None:
+            theirs = Standstill(*said) if said else None
+            if theirs is None or not (theirs.waits_for or _is_ahead(theirs.num_started, mine)):
                 self._last_busy_rank = rank
                 return []
-            ranks[rank] = Standstill(*said)
+            ranks[rank] = theirs
         return [ranks[rank] for rank in range(self.size)]
+
+    def _count_by_script(self) -> int:
+        try:
+            return self.world._get_sequence_number_for_group()  # type: ignore[union-attr]
+        except RuntimeError:  # not every backend counts
+            return 0
+
+    def _count_all_started(self) -> dict[str, int]:
+        if dist.get_backend() == "gloo":  # which counts sends too, and blocks where it is seen
+            return dict(self.count_started())
+        return {**self.count_started(), _SCRIPTS_GROUP: self._count_by_script()}
 
     def _sample(self) -> Standstill:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        num_started = dict(self.count_started())
-        num_by_script = 0
-        with suppress(RuntimeError):  # not every backend counts
-            num_by_script = self.world._get_sequence_number_for_group()  # type: ignore[union-attr]
-        if dist.get_backend() != "gloo":  # which counts sends too, and blocks where it is seen
-            num_started[_SCRIPTS_GROUP] = num_by_script
         waits_for = self.operation if self.is_idle else ""
         line = 0
         if not self.operation and frame and frame.f_globals is vars(dist.distributed_c10d):
             waits_for, line = f"torch.distributed.{frame.f_code.co_name}", frame.f_lasti
-        return Standstill([self.num_operations, num_by_script, line, bool(waits_for)], waits_for, 0, num_started)
+        place = [self.num_operations, self._count_by_script(), line, bool(waits_for)]
+        return Standstill(place, waits_for, 0, self._count_all_started())
+
+    def _exit_if_a_peer_ran_alone(self) -> None:
+        """This rank is in the script's collective and that peer in one of the plugin's, so neither can raise."""
+        ranks, mine = self._deadlocked(), self.count_started()
+        if any(not rank.waits_for and _is_ahead(rank.num_started, mine) for rank in ranks):
+            message = f"[colo] Rank {self.rank} stops. A call needs every rank, but {_describe(ranks)}."
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)
 
     def _report(self) -> None:
         last, said, num_samples = None, "", 0
@@ -143,6 +165,8 @@ class DeadlockDetector:
                 text = json.dumps(standstill) if num_samples >= SAMPLES_TO_REPORT else "null"
                 if text != (said or "null"):
                     self.store.set(str(self.rank), said := text)
+                if sample.waits_for and not self.operation and num_samples >= SAMPLES_TO_REPORT:
+                    self._exit_if_a_peer_ran_alone()
 
     def _close(self) -> None:
         """A thread that comes back from torch while Python shuts down aborts the process."""

@@ -277,7 +277,7 @@ class Group:
         """The first rank's Python values, one for each rank, or its `None` for all."""
         self.require_all(about)
         box: list[Any] = [None]
-        given = list(values or [None] * self.size) if self.index == 0 else None
+        given: Any = list(values or box * self.size) if self.index == 0 else None
         with self.waiting_for(about):
             dist.scatter_object_list(box, given, self.ranks[0], self.channel.host)
         return box[0]

@@ -12,7 +12,7 @@ from colo_plugin.comm import deadlock, watchdog
 from colo_plugin.comm.connections import connections, world_group
 from colo_plugin.comm.deadlock import SAMPLES_TO_GIVE_UP, Standstill, is_deadlock
 from colo_plugin.comm.group import CommunicationError
-from tests.ranks import on_connected_ranks
+from tests.ranks import RanksFailed, on_connected_ranks
 
 each_transport = pytest.mark.parametrize("has_window", [True, False], ids=["window", "gloo"])
 
@@ -63,6 +63,16 @@ def test_slow_rank_is_waited_for_but_not_one_in_the_scripts_barrier(has_window):
         dist.barrier()
 
     on_connected_ranks(3, job)
+
+
+def test_job_ends_even_if_no_rank_waits_where_it_could_raise(capfd):
+    def job():
+        world = open_world(has_window=False)
+        dist.barrier() if world.index else world.all_reduce(torch.ones(1)).wait()
+
+    with pytest.raises(RanksFailed):
+        on_connected_ranks(2, job)
+    assert "needs every rank, but ranks [0] wait in a collective that a peer has not started" in capfd.readouterr().err
 
 
 def test_rank_that_has_started_a_collective_alone_counts_as_waiting():
