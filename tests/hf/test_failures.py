@@ -93,7 +93,7 @@ def test_rank_that_is_stuck_outside_a_collective_is_ended_too(monkeypatch, capfd
 def test_silent_rank_ends_the_job_at_the_timeout_naming_the_operation(monkeypatch):
     monkeypatch.setattr(watchdog, "GRACE_SECONDS", 1)
     errors = errors_of({1: threading.Event().wait}, 2, TP, ddp_timeout=5)
-    assert "Rank 0 waited for an all-reduce in the tensor-parallel group" in errors[0]
+    assert "Rank 0 waited for a forward pass with gradients in the tensor-parallel group" in errors[0]
 
 
 @pytest.mark.parametrize("call", ["save_model", "save_state"])
