@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.engine.gathering import gathered
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.generation import generate
+from colo_plugin.params.parameter import params_within
 from colo_plugin.params.structure import lineage
 
 # These add, replace or remove modules, so the plan no longer describes the model.
@@ -26,6 +28,9 @@ def install(sharded: ShardedModel, inner: Any) -> None:
     for module in sharded.structure.modules.values():
         if _defines(module, "save_pretrained"):
             patches.wrap(module, "save_pretrained", partial(saving.save_pretrained, sharded, module))
+        if _defines(module, "get_base_layer"):  # one of peft's layers
+            for name in filter(partial(_defines, module), ("merge", "unmerge")):
+                patches.wrap(module, name, partial(_edit_layer, sharded, module))
         if inner is not None and (module is inner or inner in module.children() or module is sharded.root):
             for name in filter(partial(_defines, module), _RESTRUCTURING):
                 patches.wrap(module, name, partial(_restructure, sharded, name))
@@ -45,12 +50,23 @@ def _defines(module: nn.Module, name: str) -> bool:
     return name in vars(module) or hasattr(type(module), name)
 
 
+def _edit_layer(
+    sharded: ShardedModel, layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """So `merge_adapter` holds one layer's whole weights at a time."""
+    lent = sharded.engine.store.lent
+    parameters = [param.public for param in params_within(layer) if param.is_sharded and param not in lent]
+    with gathered(parameters):
+        return method(*args, **kwargs)
+
+
 def _restructure(sharded: ShardedModel, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Where every rank has all the weights, the model turns plain. It is sharded anew if it trains again."""
     if not sharded.engine.holds_whole_weights:
         raise RuntimeError(
             f"{name} changes the model's structure, which its ranks have shared out. Call it before training, or "
-            "after colo_plugin.gather_model(model) on every rank once training has ended."
+            "after colo_plugin.gather_model(model) on every rank once training has ended. To change values only, use "
+            "merge_adapter or `with colo_plugin.gathered(model):`."
         )
     if release := vars(sharded.root).get("_colo_release"):
         release()

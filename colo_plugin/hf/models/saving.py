@@ -7,13 +7,11 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
@@ -22,19 +20,17 @@ from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.logging import set_tqdm_hook
 
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
-from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.comm.group import world_rank
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.hf.models.whole_weights import State, is_lent, is_whole_here, on_the_writer, saving_group, show
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
-from colo_plugin.tensor.colo_tensor import ColoTensor
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
 logger = logging.getLogger("colo_plugin")
-State = dict[str, torch.Tensor]
 
 
 def is_peft(model: Any) -> bool:
@@ -50,21 +46,13 @@ def wait_for_all_ranks(mesh: ParallelMesh, call: str) -> None:
     mesh.world.require_all(call)
 
 
-def saving_group(sharded: ShardedModel) -> Group:
-    """All ranks, once they have all arrived; or this one alone, if it has the whole model."""
-    if sharded.engine.holds_whole_weights:
-        return Group.alone()
-    wait_for_all_ranks(sharded.engine.mesh, "save_model or save_pretrained")
-    return sharded.engine.mesh.world
-
-
 def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
     """As the Trainer does: through a transformers or peft model's `save_pretrained`, which may be the script's."""
     model: Any = sharded.root
     is_pretrained = isinstance(model, PreTrainedModel) or is_peft(model)
     if not (is_pretrained and _saves_in_its_own_way(model)):
         save_weights(sharded, folder, max_shard_size)
-    elif not (sharded.engine.holds_whole_weights and world_rank()):
+    elif not (is_whole_here(sharded) and world_rank()):
         model.save_pretrained(os.fspath(folder), state_dict=None, is_main_process=True)
 
 
@@ -100,59 +88,23 @@ def _library_method(model: Any) -> Callable[..., Any] | None:
     return next((kind.save_pretrained for kind in kinds), None)  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _on_the_writer(sharded: ShardedModel, group: Group) -> Iterator[tuple[State | None, Patches]]:
-    """The whole state, which is `None` on the other ranks, and changes that last while it is written."""
-    with Patches() as patches:
-        prompts.compute_prompts(sharded, patches)
-        with sharded.gathering(group) as state, Patches() as inner_patches:
-            yield state, inner_patches
-
-
-def _show(sharded: ShardedModel, modules: Iterable[nn.Module], state: State, patches: Patches, is_read: bool) -> None:
-    """These modules get their entries of `state` as parameters, and are plain modules meanwhile."""
-    entries = {param: state[name] for name, param in sharded.named_params().items() if name in state}
-    shown: dict[ManagedParam, torch.Tensor] = {}
-    for module in modules:
-        params = {name: param for name, param in params_of(module).items() if param in entries}
-        for param in set(params.values()) - shown.keys():
-            entry = entries[param]
-            shown[param] = nn.Parameter(realize(entry), param.public.requires_grad) if is_read else entry
-        plain = dict(module._parameters.items())
-        patches.set(module, "_parameters", plain | {name: shown[params[name]] for name in params.keys() & plain.keys()})
-
-
 def _call_on_whole_weights(
     sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
-    engine = sharded.engine
-    if engine.holds_whole_weights and not engine.store.offloads:
+    if is_lent(sharded) or not any(param.is_sharded for param in sharded.params):
         return method(*args, **options)
-    with _on_the_writer(sharded, saving_group(sharded)) as (state, patches):
+    writing = on_the_writer(sharded, saving_group(sharded), options.get("state_dict"))
+    with writing as (state, given), Patches() as patches:
         if state is None:
             return None
-        _show(sharded, sharded.root.modules(), state, patches, is_read=True)
+        show(sharded, sharded.root.modules(), state, patches, is_read=True)
         for module in sharded.root.modules():
             if inner_method := getattr(vars(module).get("save_pretrained"), "__wrapped__", None):
                 patches.set(module, "save_pretrained", inner_method)
-        if options.get("state_dict") is not None:
-            whole = _without_shards(options["state_dict"], getattr(method, "__self__", sharded.root).state_dict())
-            options = options | {"state_dict": whole}
+        if given is not None:
+            options = options | {"state_dict": _realize_all(given)}
         return method(*args, **options)
-
-
-def _without_shards(given: State, state: State) -> State:
-    """A sharded model's `state_dict()` has stand-ins for its split weights."""
-    stand_ins = {key for key, value in given.items() if isinstance(value, Deferred)}
-    if not stand_ins <= state.keys():  # peft has renamed them
-        return state
-    if shards := [key for key, value in given.items() if isinstance(value, ColoTensor)]:
-        raise RuntimeError(
-            f"The given state_dict holds one rank's share of {shards[0]}. Copy these values into the model and save "
-            "that, or make the state_dict inside `with colo_plugin.gathered(model):`."
-        )
-    return {key: state[key] if key in stand_ins else value for key, value in given.items()}
 
 
 def _stream(
@@ -167,13 +119,15 @@ def _stream(
     group = saving_group(sharded)
     if group.size == 1 and world_rank():
         return
-    with _on_the_writer(sharded, group) as (state, patches):
+    with on_the_writer(sharded, group, state_dict) as (state, given), Patches() as patches:
         if state is None:
             return
-        _show(sharded, prompts.encoder_modules(model), state, patches, is_read=True)
+        show(sharded, prompts.encoder_modules(model), state, patches, is_read=True)
         prefix = next(f"{name}.".lstrip(".") for name, module in sharded.root.named_modules() if module is model)
         state = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        state = state if state_dict is None else _without_shards(state_dict, state)
+        # peft may have picked and renamed the given entries already, and would find none of them again.
+        if given is not None and not (has_adapters(model) and given.keys() - state.keys()):
+            state = given
         folder.mkdir(parents=True, exist_ok=True)
         if has_adapters(model):
             return _save_adapters(model, state, folder, options)
@@ -255,7 +209,7 @@ def load_model(sharded: ShardedModel, folder: Path) -> None:
     with sharded.engine.mesh.world.failing_together(f"opening {folder}"), Patches() as patches:
         state = sharded.whole_state(_name_only)
         prompts.stand_in_for_prompts(model, state, patches)
-        _show(sharded, prompts.encoder_modules(model), state, patches, is_read=False)
+        show(sharded, prompts.encoder_modules(model), state, patches, is_read=False)
         holds_adapters = has_adapters(model) and not (folder / SAFE_WEIGHTS_NAME).exists()
         values = (_read_adapters if holds_adapters else _read_weights)(model, state, folder)
         for name, param in sharded.named_params().items():
@@ -330,5 +284,10 @@ def _read_adapters(model: Any, state: State, folder: Path) -> State:
 
 def whole_state_dict(sharded: ShardedModel) -> State | None:
     with sharded.gathering(saving_group(sharded)) as state:
-        values = {id(tensor): realize(tensor) for tensor in {id(t): t for t in (state or {}).values()}.values()}
-        return state and {key: values[id(tensor)] for key, tensor in state.items()}
+        return state and _realize_all(state)
+
+
+def _realize_all(state: State) -> State:
+    """Tied entries stay one tensor."""
+    values = {id(tensor): realize(tensor) for tensor in {id(t): t for t in state.values()}.values()}
+    return {key: values[id(tensor)] for key, tensor in state.items()}
