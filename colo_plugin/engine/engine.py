@@ -139,7 +139,7 @@ class Engine:
                 extremes.sum() == 0,
                 "The tensor-parallel ranks ran the model on different tokens. Take batches from a prepared data "
                 "loader, and draw random masks in its collator. If you shard the data yourself, do it by replica: "
-                "accelerator.process_index and num_processes.",
+                "accelerator.process_index and num_processes. A forward pass needs every rank of the replica.",
             )
         if self.pipeline:
             self.pipeline.stages.note_input(fingerprint)

@@ -10,7 +10,7 @@ from colo_plugin.pipeline.executor import Executor
 from colo_plugin.pipeline.header import Header
 from colo_plugin.pipeline.stage import StageRun, boundary_payload, open_payload
 
-_FAILED = "failed"
+FAILED = "failed"  # sent in place of a payload, so that no stage waits for one
 
 
 def relay(executor: Executor, call: Callable[[], Any], peers: Sequence[Group] | None) -> list[tuple[StageRun, Any]]:
@@ -20,7 +20,7 @@ def relay(executor: Executor, call: Callable[[], Any], peers: Sequence[Group] | 
     failure = None
     for virtual_stage in range(group.index, stages.num_virtual_stages, group.size):
         payload: Any = executor.p2p.recv_forward() if virtual_stage else boundary_payload([])
-        if payload != _FAILED:
+        if payload != FAILED:
             run = StageRun(virtual_stage, open_payload(payload), num_passes=1, peers=peers)
             try:
                 runs.append((run, stages.call(run, call)))
@@ -31,7 +31,7 @@ def relay(executor: Executor, call: Callable[[], Any], peers: Sequence[Group] | 
                 raise
             except Exception as error:
                 failure = error
-                payload = _FAILED
+                payload = FAILED
         if virtual_stage < stages.num_virtual_stages - 1:
             executor.p2p.send_forward(payload, with_header=True)
     with group.failing_together("running its pipeline stage"):

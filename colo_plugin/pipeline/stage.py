@@ -295,7 +295,8 @@ class Stages:
             raise RuntimeError(
                 "The pipeline stages ran the model on different tokens: the loss function draws them at random, or "
                 "derives them from the model's output. Do that in the collator, or use tp_degree or zero_stage. "
-                "If you shard the data yourself, do it by replica: accelerator.process_index and num_processes."
+                "If you shard the data yourself, do it by replica: accelerator.process_index and num_processes. "
+                "A forward pass needs every rank of the replica."
             )
 
 

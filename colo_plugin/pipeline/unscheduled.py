@@ -17,16 +17,17 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from colo_plugin.comm.group import Group
+from colo_plugin.comm.group import CommunicationError, Group
 from colo_plugin.config import Refusal
 from colo_plugin.pipeline.audit import from_layer
 from colo_plugin.pipeline.executor import Executor
 from colo_plugin.pipeline.outputs import SharedOutput, pack
-from colo_plugin.pipeline.relay import relay
+from colo_plugin.pipeline.relay import FAILED, relay
 from colo_plugin.pipeline.routes import Trail, nodes_of, walk
 from colo_plugin.pipeline.stage import StageRun, take_gradients, with_gradients
 from colo_plugin.tensor.deferred import realize
 
+BackwardPass = Callable[[], AbstractContextManager[Any]]
 BARE_BACKWARD = (
     "Under a pipeline, gradients must travel between ranks, which loss.backward() and torch.autograd.grad do not "
     "arrange. Call accelerator.backward(loss) on every rank."
@@ -147,9 +148,7 @@ class UnscheduledCalls:
         """The weights have changed."""
         self._passes.clear()
 
-    def backward(
-        self, loss: torch.Tensor, backward_pass: Callable[[], AbstractContextManager[Any]], **options: Any
-    ) -> None:
+    def backward(self, loss: torch.Tensor, backward_pass: BackwardPass, **options: Any) -> None:
         """Every rank calls it, with the same loss."""
         if options.get("inputs") is not None or options.get("create_graph"):
             raise Refusal("A pipeline's backward pass takes neither inputs= nor create_graph=. Remove them.")
@@ -159,35 +158,51 @@ class UnscheduledCalls:
         numbers = self._passes_behind(loss)
         self.stages.audit.conclude(self.replica)
         keeps_graph = bool(options.get("retain_graph"))
-        for virtual_stage in reversed(range(self.group.index, self.stages.num_virtual_stages, self.group.size)):
-            if virtual_stage == self.stages.num_virtual_stages - 1:
-                self._backward_from_loss(loss, backward_pass(), options)
-            else:
-                numbers = self._backward_from_next_stage(virtual_stage, backward_pass(), keeps_graph)
-            if virtual_stage:
-                grads = {number: take_gradients(self._passes[number].inputs[virtual_stage]) for number in numbers}
-                self.executor.p2p.send_backward(grads, with_header=True)
+        numbers = self._send_gradients_back(
+            partial(self._from_loss, loss, options), numbers, backward_pass, keeps_graph
+        )
         if not keeps_graph:
             self.stages.audit.review([trail for number in numbers for trail in self._passes.pop(number).trails])
 
-    def _backward_from_loss(
-        self, loss: torch.Tensor, backward_pass: AbstractContextManager[Any], options: dict[str, Any]
-    ) -> None:
+    def _send_gradients_back(
+        self, from_loss: Callable[[], None], numbers: list[int], backward_pass: BackwardPass, keeps_graph: bool
+    ) -> list[int]:
+        """Returns the passes that the last stage's loss used. If a stage raises, every rank does."""
+        p2p, last = self.executor.p2p, self.stages.num_virtual_stages - 1
+        failure = None
+        for virtual_stage in reversed(range(self.group.index, last + 1, self.group.size)):
+            grads: Any = dict.fromkeys(numbers) if virtual_stage == last else p2p.recv_backward()
+            if grads != FAILED:
+                numbers = list(grads)
+                try:
+                    with backward_pass():
+                        if virtual_stage == last:
+                            from_loss()
+                        else:
+                            self._from_next_stage(virtual_stage, grads, keeps_graph)
+                    grads = {number: take_gradients(self._passes[number].inputs[virtual_stage]) for number in numbers}
+                except CommunicationError:
+                    raise
+                except Exception as error:
+                    failure = error
+                    grads = FAILED
+            if virtual_stage:
+                p2p.send_backward(grads, with_header=True)
+        with self.group.failing_together("running its pipeline stage's backward pass"):
+            if failure:
+                raise failure
+        return numbers
+
+    def _from_loss(self, loss: torch.Tensor, options: dict[str, Any]) -> None:
         self.is_in_backward = True
         try:
-            with backward_pass:
-                loss.backward(**options)
+            loss.backward(**options)
         finally:
             self.is_in_backward = False
 
-    def _backward_from_next_stage(
-        self, virtual_stage: int, backward_pass: AbstractContextManager[Any], keeps_graph: bool
-    ) -> list[int]:
-        grads: Any = self.executor.p2p.recv_backward()
+    def _from_next_stage(self, virtual_stage: int, grads: dict[int, list[torch.Tensor]], keeps_graph: bool) -> None:
         outputs = [tensor for number in grads for tensor in self._passes[number].outputs[virtual_stage]]
-        with backward_pass:
-            torch.autograd.backward(outputs, list(itertools.chain(*grads.values())), retain_graph=keeps_graph)
-        return list(grads)
+        torch.autograd.backward(outputs, list(itertools.chain(*grads.values())), retain_graph=keeps_graph)
 
     def _passes_behind(self, loss: torch.Tensor) -> list[int]:
         """Those whose outputs the loss uses. Any other route into the layers exists on one rank only."""

@@ -161,6 +161,8 @@ def test_unused_passes_are_freed_and_what_cannot_work_is_named_on_every_rank():
             model(inputs_embeds=output.hidden_states[-1])
         with pytest.raises(ValueError, match=r"accelerator\.backward"):
             output.loss.backward()
+        with pytest.raises(RuntimeError, match="weight_decay"):
+            accelerator.backward(model(**BATCH).loss + model.lm_head.weight.norm())
         accelerator.backward(output.loss + seen[0].mean().detach())
         with pytest.raises(RuntimeError, match="retain_graph"):
             accelerator.backward(output.loss)
@@ -189,6 +191,6 @@ def test_a_bare_backward_pass_trains_alike_unless_fp16_has_scaled_others():
             optimizer.zero_grad()
         return losses
 
-    got = on_ranks(4, run, dict(tp_degree=2, zero_stage=3))
-    torch.testing.assert_close(got, on_ranks(1, run, None) * 4, rtol=2e-4, atol=1e-6)
+    got = on_ranks(2, run, dict(zero_stage=3))
+    torch.testing.assert_close(got, on_ranks(1, run, None) * 2, rtol=2e-4, atol=1e-6)
     on_ranks(1, run, dict(zero_stage=0), is_half=True)

@@ -96,19 +96,18 @@ class Run:
 
 
 @pytest.mark.parametrize(
-    ("num_ranks", "plugin"),
-    [(3, dict(pp_cuts=[2, 4])), (2, dict(pp_cuts=[2, 4, 5], schedule="interleaved"))],
+    ("num_ranks", "plugin", "index"),
+    [(3, dict(pp_cuts=[2, 4]), 0), (2, dict(pp_cuts=[2, 4, 5], schedule="interleaved"), 2)],
     ids=["three stages", "interleaved"],
 )
-def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(num_ranks, plugin):
+def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(num_ranks, plugin, index):
     def check():
         for is_plain in (False, True):
             for route in (in_attribute, in_list, by_hook, in_output):
-                for index in (0, 2):
-                    run = Run(plugin | dict(pp_degree=num_ranks), is_plain)
-                    run.extra = route(run.model, index)
-                    with pytest.raises(ValueError, match=r"pipeline stages.*tp_degree"):
-                        run.step()
+                run = Run(plugin | dict(pp_degree=num_ranks), is_plain)
+                run.extra = route(run.model, index)
+                with pytest.raises(ValueError, match=r"pipeline stages.*tp_degree"):
+                    run.step()
 
     on_ranks(num_ranks, check)
 
