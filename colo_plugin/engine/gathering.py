@@ -144,8 +144,6 @@ class _Loan:
             self.other.register_hook(_refuse_gradient)
         self.checksums = (_checksum(whole), _checksum(self.other.grad))
         exchange(public, self.other)
-        if not param.is_sharded:
-            param.leaf = self.other
         store.lent.add(param)
 
     def changes(self) -> tuple[bool, bool]:
@@ -155,8 +153,6 @@ class _Loan:
     def end(self) -> None:
         param, public = self.param, self.param.public
         self.store.lent.discard(param)
-        if param.leaf is self.other:
-            param.leaf = public
         exchange(public, self.other)
         public.requires_grad_(self.other.requires_grad)
         for hooks, name in zip((param.hooks, param.post_accumulate_hooks), HOOK_DICTS, strict=True):

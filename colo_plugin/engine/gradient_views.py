@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.gradient_hooks import GradientHooks
 from colo_plugin.params.adoption import share_of
+from colo_plugin.params.differentiation import differentiate
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.flat_shard import FlatShard, Values, elements_for, whole_shape
 from colo_plugin.tensor.share import Share
@@ -23,6 +24,7 @@ class Source(Protocol):
     store: ParamStore
     mesh: ParallelMesh
     hooks: GradientHooks
+    params: list[ManagedParam]
     touched: set[ManagedParam] | None
     assigned: dict[ManagedParam, torch.Tensor]
     lent: set[ManagedParam]
@@ -86,6 +88,9 @@ class GradientViews:
         if values is None:
             values = torch.empty(0, dtype=param.spec.dtypes.reduced, device=param.context.device)
         return over_slice(param, slice_share(param, param_slice, gradients.mesh), values)
+
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any:
+        return differentiate(self.gradients.params, *args, **kwargs)
 
     def _finish(self, param: ManagedParam) -> None:
         state = param.context.state

@@ -58,9 +58,6 @@ class Gradients:
         param = managed_param_of(parameter)
         return param if param is not None and param.context is self.store.context else None
 
-    def lookup(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        return list(parameters)
-
     def sort(self, parameters: Iterable[torch.Tensor]) -> tuple[list[ManagedParam], list[torch.Tensor]]:
         """Those of prepared models, and the others, such as a loss's own temperature, which torch looks after."""
         pairs = [(parameter, self.find(parameter)) for parameter in parameters]
@@ -129,9 +126,8 @@ class Gradients:
 
     def reopen(self) -> None:
         """More microbatches follow."""
-        with torch._C.DisableTorchFunctionSubclass():
-            for param in self.params:
-                param.follow_requires_grad()
+        for param in self.params:
+            param.follow_requires_grad()
         if self.touched is not None and self.stepped:
             self._drop(self.stepped)
         if self.touched is None:

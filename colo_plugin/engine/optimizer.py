@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -79,10 +80,6 @@ class ShardedOptimizer:
     def is_split(self) -> bool:
         return self.engine.mesh.replica.size > 1 or self.store.zero_stage > 0
 
-    @property
-    def groups(self) -> list[list[ManagedParam]]:
-        return [[param for param in self.gradients.params if param in self.members]]
-
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
@@ -92,9 +89,8 @@ class ShardedOptimizer:
         self._prefer_fused()
         state.held.counters_follow = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
         params, _ = self.gradients.sort(self._parameters())
-        with torch._C.DisableTorchFunctionSubclass():
-            for param in params:
-                param.follow_requires_grad()
+        for param in params:
+            param.follow_requires_grad()
         members = {param for param in params if param.spec.is_trainable}
         if members != self.members:
             self.members = members
@@ -184,6 +180,10 @@ class ShardedOptimizer:
         if self.store.lent:
             raise RuntimeError("The optimizer cannot step inside gathered(). End the block first.")
         self._follow_script()
+        copy_of = functools.cache(lambda param: param.local().clone() if param in self.members else param.local())
+        for param in self.gradients.params:
+            while param.late_readers:
+                param.late_readers.pop().keep_weights(copy_of)
         if not self.has_warned and self.members & self.gradients.never_zeroed and self.engine.mesh.world.index == 0:
             self.has_warned = True
             logger.warning(

@@ -17,7 +17,9 @@ from torch.utils._pytree import tree_map_only
 from colo_plugin.ops.cross_entropy import Transform, fused_cross_entropy
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
 from colo_plugin.ops.mappings import CopyToTPRegion, GatherFromTPRegion, last_dim_layout
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext
+from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.deferred import Deferred
 from colo_plugin.tensor.operations import METADATA, is_in_place, operation_name
 
@@ -41,6 +43,9 @@ class Head:
         if not self.context.state.has_lazy_logits:
             return self.logits(hidden)
         value = _Value(lambda: self.logits(hidden), self.context)
+        if not self.param.is_sharded:
+            value.params = [self.param, *filter(None, [self.linear.bias])]
+            self.param.late_readers.add(value)
         return _Expression(self, hidden, (), hidden.dtype, value).as_tensor()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -61,18 +66,29 @@ class _Value:
         self.context = context
         self.parent = parent
         self.grad_enabled = torch.is_grad_enabled()
-        self.num_updates: int = parent.num_updates if parent else context.state.num_updates
+        self.num_updates = context.state.num_updates
         self.tensor: torch.Tensor | None = None
+        self.params: list[ManagedParam] = []
+        self.kept: dict[ManagedParam, torch.Tensor] = {}  # the weights from before the optimizer's step
 
-    def check(self) -> None:
-        if self.num_updates != self.context.state.num_updates:
-            raise RuntimeError("Logits are computed when first read. Read them before the optimizer's step.")
+    def keep_weights(self, copy_of: Callable[[ManagedParam], torch.Tensor]) -> None:
+        """The script still holds these logits. A copy of the head is smaller than they are, and takes no product."""
+        if self.tensor is None:
+            self.kept = {param: copy_of(param) for param in self.params}
+
+    @property
+    def is_stale(self) -> bool:
+        return self.parent.is_stale if self.parent else self.num_updates != self.context.state.num_updates
 
     def get(self) -> torch.Tensor:
         if self.tensor is None:
-            self.check()
-            with torch.set_grad_enabled(self.grad_enabled):
+            if self.is_stale and not (self.parent or self.kept):
+                raise RuntimeError("Logits are computed when first read. Read them before the optimizer's step.")
+            with torch.set_grad_enabled(self.grad_enabled), Patches() as patches:
+                for param, values in self.kept.items():
+                    patches.set(param, "displaced", values)
                 self.tensor = self.compute()
+            self.kept = {}
         return self.tensor
 
     @property
@@ -144,7 +160,7 @@ class LazyLogits(Deferred):
             # A custom autograd function runs with no graph, and its result must be real to get its own.
             if (
                 expression
-                and not expression.value.was_read
+                and not (expression.value.was_read or expression.value.is_stale)
                 and expression.value.grad_enabled == torch.is_grad_enabled()
             ):
                 if func is functional.cross_entropy and _can_fuse(expression, args[1], kwargs):
@@ -167,7 +183,6 @@ def _can_fuse(expression: _Expression, target: torch.Tensor, options: dict[str, 
 
 
 def _loss(expression: _Expression, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    expression.value.check()
     labelled = (target != ignore_index).nonzero().squeeze(1)
     losses = fused_cross_entropy(
         expression.hidden[labelled], target[labelled], expression.head.linear, expression.transforms

@@ -16,7 +16,7 @@ from colo_plugin.memory.heap import trim_heap
 from colo_plugin.params.parameter import ManagedParam, Owner, ParameterView, Reader, Storage
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.public import LINK, NATIVE, ShardedParameter, exchange, whole_class
+from colo_plugin.params.public import LINK, NATIVE, Leaf, ShardedParameter, exchange, whole_class
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.tensor.deferred import Deferred
@@ -80,18 +80,18 @@ def publish(param: ManagedParam, mesh: ParallelMesh) -> None:
     if mesh.pp.size > 1 or spec.is_paged or spec.split:
         param.is_sharded = True
         _replace(public, _over_share(param, mesh))
-        if param.storage is not None and not spec.is_paged and not spec.split:
-            param.leaf = nn.Parameter(param.local(), spec.is_trainable)
-            _make_whole(param.leaf, param)
     else:
         if isinstance(public, Deferred):
             _replace(public, nn.Parameter(param.local(), spec.is_trainable))
         public.grad = None
         public.data = param.local()
-        _make_whole(public, param)
-        param.leaf = public
-    vars(public)[LINK] = param
-    _collect_gradients(public, param)
+        public.__class__ = whole_class(type(public))
+    if param.storage is not None and not spec.is_paged and not spec.split:
+        values = param.local() if param.is_sharded else public.detach()  # with the same count of edits
+        param.leaf = torch.Tensor._make_subclass(Leaf, values, spec.is_trainable)
+        param.version = param.leaf._version
+        _link(param.leaf, param)
+    _link(public, param)
     if spec.shape.numel() >= 2**18:
         trim_heap()
 
@@ -113,14 +113,6 @@ def _replace(parameter: torch.Tensor, new: torch.Tensor) -> None:
         old.data = old.new_empty(0)  # a graph or a view may still refer to it
 
 
-def _make_whole(parameter: torch.Tensor, param: ManagedParam) -> None:
-    parameter.__class__ = whole_class(type(parameter))
-    vars(parameter)[LINK] = param
-    param.version = parameter._version
-    if parameter is not param.public:
-        _collect_gradients(parameter, param)
-
-
 def _over_share(param: ManagedParam, mesh: ParallelMesh) -> ShardedParameter:
     spec, storage, device = param.spec, param.storage, param.context.device
 
@@ -133,9 +125,9 @@ def _over_share(param: ManagedParam, mesh: ParallelMesh) -> ShardedParameter:
     return ShardedParameter(share, elements, param.shape, spec.dtypes.stored, device, spec.is_trainable)
 
 
-def _collect_gradients(parameter: torch.Tensor, param: ManagedParam) -> None:
-    """Frozen ones too, since they may be thawed."""
-    if parameter.is_floating_point():
+def _link(parameter: torch.Tensor, param: ManagedParam) -> None:
+    vars(parameter)[LINK] = param
+    if parameter.is_floating_point():  # frozen ones too, since they may be thawed
         hook = partial(_collect_gradient, weakref.ref(param))  # gc cannot see a cycle through a tensor's hooks
         parameter._post_accumulate_grad_hooks = OrderedDict({-1: hook})
 

@@ -23,7 +23,7 @@ from torch import nn
 
 from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import PassContext
-from colo_plugin.params.public import LINK, Hooks
+from colo_plugin.params.public import LINK, NATIVE, Hooks
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, refuse_edit
 from colo_plugin.tensor.layout import ProcessMesh, Replicate, TensorLayout
@@ -65,6 +65,15 @@ class GradientViews(Protocol):
     def read(self, param: ManagedParam) -> torch.Tensor | None: ...
 
     def assign(self, param: ManagedParam, grad: torch.Tensor | None) -> None: ...
+
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class LateReader(Protocol):
+    """A result of a forward pass that has yet to be computed from the weights."""
+
+    def keep_weights(self, copy_of: Callable[[ManagedParam], torch.Tensor]) -> None:
+        """They are about to be updated."""
 
 
 Destination = Callable[[], AbstractContextManager[tuple[torch.Tensor, bool]]]
@@ -112,6 +121,8 @@ class ManagedParam:
         self.capture: Destination | None = None  # takes this microbatch's gradient, for the hooks
         self.displaced: torch.Tensor | None = None  # assigned to `.data`; it stands for the stored weights until a step
         self.aliases: list[weakref.ref[torch.Tensor]] = []  # from `.data`
+        self.data_in_hook: Callable[[], torch.Tensor] | None = None  # gives `.data` while the model's hooks run
+        self.late_readers: weakref.WeakSet[LateReader] = weakref.WeakSet()
         self.is_exposed = False  # the script may have written to the weights, or may hold a way to
         self.version = 0  # of `leaf`, when it was made
         self.was_edited = False  # on this rank, in a way that its other holders must match
@@ -120,6 +131,11 @@ class ManagedParam:
     def shape(self) -> torch.Size:
         """As the script sees it: this rank's block under plain tensor parallelism, and otherwise the whole."""
         return self.local_shape if self.storage is not None and not self.spec.is_paged else self.spec.shape
+
+    @property
+    def requires_grad(self) -> bool:
+        with torch._C.DisableTorchFunctionSubclass():  # much quicker
+            return self.public.requires_grad
 
     @property
     def may_be_edited(self) -> bool:
@@ -133,6 +149,11 @@ class ManagedParam:
     def displace(self, values: torch.Tensor) -> None:
         self.is_exposed = True
         self.displaced = values
+        self.point_at(values)
+
+    def point_at(self, values: torch.Tensor) -> None:
+        for tensor in (self.leaf,) if self.is_sharded else (self.leaf, self.public):
+            NATIVE["data"].__set__(tensor, values)
 
     def before_write(self, is_certain: bool) -> None:
         self.is_exposed = True
@@ -147,8 +168,12 @@ class ManagedParam:
         assert self.gradients is not None
         self.gradients.assign(self, grad)
 
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.gradients is not None
+        return self.gradients.differentiate(*args, **kwargs)
+
     def follow_requires_grad(self) -> None:
-        if not self.spec.is_trainable and self.public.requires_grad:
+        if not self.spec.is_trainable and self.requires_grad:
             self.thaw()
 
     def thaw(self) -> None:
@@ -159,7 +184,7 @@ class ManagedParam:
     @property
     def anchor(self) -> torch.Tensor | None:
         """The graph input that makes autograd call back for this parameter's gradient."""
-        is_learning = self.spec.is_trainable and self.storage is not None and self.public.requires_grad
+        is_learning = self.spec.is_trainable and self.storage is not None and self.requires_grad
         return self.context.anchor if is_learning or self.context.state.is_probing else None
 
     @property
@@ -198,7 +223,7 @@ class ManagedParam:
         if self.spec.is_paged or self.is_partial or self.context.state.is_probing:
             return self.read_local()
         assert self.leaf is not None
-        return self.leaf.requires_grad_(self.public.requires_grad) if self.is_sharded else self.leaf
+        return self.leaf.requires_grad_(self.requires_grad)
 
     def read_deferred(self, kind: type[Deferred] = Deferred) -> torch.Tensor:
         """The whole value, fetched only if an operation needs it. Much code asks for the dtype or shape alone."""
@@ -266,7 +291,8 @@ class ParameterView(dict[str, Any]):
 
     def __init__(self, parameters: Mapping[str, Any], params: Mapping[str, ManagedParam], reader: Reader) -> None:
         super().__init__(parameters)
-        self.params = params
+        self.adopted = params
+        self.params = params  # those that the script has not taken away
         self.reader = reader
 
     def __getitem__(self, name: str) -> Any:
@@ -276,6 +302,8 @@ class ParameterView(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self.params and value is not self.params[name].public:
             self._let_go(name, "replaced")
+        elif name in self.adopted and value is self.adopted[name].public:  # as after `functional_call`
+            self.params = {**self.params, name: self.adopted[name]}
         super().__setitem__(name, value)
 
     def __delitem__(self, name: str) -> None:

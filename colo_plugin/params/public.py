@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from colo_plugin.tensor.flat_shard import FlatShard, Values, elements_for, require_same_kind
@@ -22,6 +23,7 @@ LINK = "_colo_param"
 Hooks = OrderedDict[int, Callable[..., Any]]
 # torch's own attributes, which the classes below hide.
 NATIVE: dict[str, Any] = {name: getattr(torch.Tensor, name) for name in ("data", "grad")}
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward)
 HOOK_DICTS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -30,6 +32,7 @@ class Link(Protocol):
 
     hooks: Hooks
     post_accumulate_hooks: Hooks
+    data_in_hook: Callable[[], torch.Tensor] | None
 
     def read_gradient(self) -> torch.Tensor | None: ...
 
@@ -38,6 +41,8 @@ class Link(Protocol):
     def note_alias(self, alias: torch.Tensor) -> None: ...
 
     def displace(self, values: torch.Tensor) -> None: ...
+
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class PublicParameter(nn.Parameter):
@@ -71,8 +76,14 @@ class PublicParameter(nn.Parameter):
         return handle
 
 
-class WholeParameter(PublicParameter):
-    """Whole on this rank, with real storage and no dispatch."""
+def _differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if func is torch.autograd.backward:
+        raise RuntimeError("backward(inputs=...) cannot pick a prepared model's parameters. Freeze the others instead.")
+    return next(x for x in args[1] if isinstance(x, PublicParameter))._colo_param.differentiate(*args, **kwargs)
+
+
+class Leaf(PublicParameter):
+    """What the model's own code gets for a weight that stays whole and on the device: real storage and no dispatch."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries make a new parameter by calling an old one's type."""
@@ -88,9 +99,7 @@ class WholeParameter(PublicParameter):
     def data(self, value: torch.Tensor) -> None:
         require_same_kind(self, value, self.shape, "Assigning .data")
         values = value.detach().whole().clone() if isinstance(value, FlatShard) else value.detach()  # type: ignore[attr-defined]
-        values = values.to(self.device).contiguous()
-        NATIVE["data"].__set__(self, values)
-        self._colo_param.displace(values)
+        self._colo_param.displace(values.to(self.device).contiguous())
 
     def _plain_copy(self) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
@@ -106,12 +115,34 @@ class WholeParameter(PublicParameter):
         return repr(nn.Parameter(self.detach(), self.requires_grad))
 
 
+class WholeParameter(Leaf):
+    """The script's own object for such a weight. It differs from a plain one only in how it is differentiated."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DIFFERENTIATING:
+            return _differentiate(func, args, kwargs)
+        if all(kind is torch.Tensor or issubclass(kind, WholeParameter) for kind in types):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        # Another subclass decides, and may know plain tensors only.
+        args, kwargs = tree_map_only(WholeParameter, lambda x: x.as_subclass(torch.Tensor), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class ShardedParameter(FlatShard, PublicParameter):
     """Split over ranks or stages, or offloaded."""
 
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DIFFERENTIATING:
+            return _differentiate(func, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
     @property
     def data(self) -> torch.Tensor:
-        return self.alias()
+        whole = self._colo_param.data_in_hook
+        return whole() if whole else self.alias()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:

@@ -97,4 +97,6 @@ def reduce_whole(reduction: Reduction, share: Share, values: torch.Tensor) -> to
     mine = reduction.of_share(owned).cpu() if owned.numel() else None
     results = share.group.all_gather_object(mine if mine is None else mine.detach(), f"a norm or sum of {share.name}")
     results[share.group.index] = mine
-    return reduction.combine(torch.stack([result for result in results if result is not None]))
+    total = reduction.combine(torch.stack([result for result in results if result is not None]))
+    # The tp ranks' backward passes must reach the same parameters, even where one owns nothing.
+    return total + owned.sum().cpu() if mine is None and owned.requires_grad and total.is_floating_point() else total

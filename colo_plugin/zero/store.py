@@ -14,7 +14,6 @@ from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
-from colo_plugin.params.public import NATIVE
 from colo_plugin.tensor.layout import cut_block
 from colo_plugin.tensor.on_disk import cheapest_view
 from colo_plugin.zero.chunk import Chunk
@@ -145,8 +144,7 @@ class ParamStore:
     def take_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
         """Take this rank's share of a value that the script has set."""
         if not param.is_sharded:
-            assert param.leaf is not None
-            param.leaf.data = whole.detach()
+            param.displace(whole.detach().to(self.context.device).contiguous())
         elif param.storage is not None:
             param.before_write(is_certain=False)
             with self.device.on_host():
@@ -411,7 +409,7 @@ def _settle(param: ManagedParam, stored: torch.Tensor) -> None:
             if (alias := reference()) is not None and alias.data_ptr() == stored.data_ptr():
                 alias.data = alias.clone()
         stored.copy_(param.displaced)
-        NATIVE["data"].__set__(param.leaf, stored)
+        param.point_at(stored)
     param.displaced = None
 
 

@@ -32,18 +32,16 @@ def test_a_split_or_offloaded_parameter_is_a_colo_tensor_over_this_ranks_share(n
         trainer = job.make_trainer(tmp_path, num_ranks, plugin)
         model = trainer.accelerator.prepare(trainer.model)
         parameter = model.get_parameter(NAME)
-        if "pp_degree" not in plugin:
-            assert all(isinstance(p, ColoTensor) for p in model.parameters() if p.dim() == 2)
+        assert all(isinstance(p, ColoTensor) for p in model.parameters() if p.dim() == 2)
         assert isinstance(parameter, nn.Parameter)
         assert parameter.shape == ((48, 40) if plugin == dict(tp_degree=2) else (48, 80))
-        if "pp_degree" not in plugin:
-            assert torch.equal(parameter.detach().redistribute(distspec.replicate()).to_local(), want)
+        assert torch.equal(parameter.detach().redistribute(distspec.replicate()).to_local(), want)
         assert torch.zeros(2, dtype=torch.float64).to(parameter).dtype == torch.float32
         assert torch.zeros((), dtype=torch.float64).type_as(parameter).item() == 0
-        if not isinstance(parameter, ColoTensor):
-            return (parameter.detach() * 2).square().sum(), want
-        with pytest.raises(RuntimeError, match=r"shard|another pipeline stage"):
-            parameter.sum()
+        torch.testing.assert_close(parameter.sum(), want.sum())
+        if not parameter.share.is_whole:
+            with pytest.raises(RuntimeError, match=r"sharded|another pipeline stage"):
+                parameter.sum(0)
         return (parameter.detach() * 2).to_local().square().sum(), want
 
     ranks = on_ranks(num_ranks, run)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from colo_plugin.engine.gradients import HOST_NORM_BLOCK, host_norm
+from colo_plugin.tensor.reductions import HOST_NORM_BLOCK, host_norm
 
 
 def test_the_hosts_norm_of_a_large_tensor_loses_nothing():
