@@ -5,6 +5,7 @@ import torch
 
 from colo_plugin import gather_model
 from colo_plugin.tensor_parallel.region import ExpertsRegion, Mode
+from tests.adapters import import_peft_fully
 from tests.oracle import Oracle, each_layout
 from tests.training import DECODER, Job, pad, token_rows, train
 
@@ -13,6 +14,10 @@ QWEN = SHALLOW | dict(num_experts=4, moe_intermediate_size=48)
 FOUR = SHALLOW | dict(num_local_experts=4)
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 BATCH = pad(token_rows(2, seed=1))
+
+
+def setup_module():
+    import_peft_fully()
 
 
 def lora(**targets):

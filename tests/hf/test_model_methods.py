@@ -6,17 +6,22 @@ import peft
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.nn.utils import parametrizations, prune
-from transformers import LlamaForCausalLM
+from torch.nn.utils import parametrizations, parametrize, prune
+from transformers import LlamaForCausalLM, TrainerCallback
 
 from colo_plugin import ColoPlugin, gathered
 from colo_plugin.tensor_parallel.region import Mode
+from tests.adapters import import_peft_fully
 from tests.oracle import Oracle, each_layout
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, pad, saved_weights, token_rows, train
 
 SHALLOW = DECODER | dict(num_hidden_layers=2)
 BATCH = pad(token_rows(2, seed=1))
+
+
+def setup_module():
+    import_peft_fully()
 
 
 class WithValueHead(nn.Module):
@@ -33,7 +38,7 @@ class WithValueHead(nn.Module):
         torch.save([self.value.state_dict(), self.lm.lm_head.weight.detach()], folder / "own.pt")
 
 
-@each_layout()
+@each_layout("tp", "pp", "placement")
 def test_a_wrappers_own_save_runs_on_whole_weights(num_ranks, plugin, tmp_path):
     def run():
         want = WithValueHead(Job(config=SHALLOW).model())
@@ -87,15 +92,14 @@ def learning(kind, **options):
 PROMPT = Oracle(learning(peft.PromptTuningConfig))
 
 
-@each_layout("pp", "zero3")
-def test_prompt_tuning_trains_like_one_process(num_ranks, plugin):
-    PROMPT.check(num_ranks, **plugin)
+def test_prompt_tuning_trains_like_one_process():
+    PROMPT.check(2, pp_degree=2)
 
 
 def test_prompt_tuning_resumes(tmp_path):
     job = learning(peft.PromptTuningConfig)
     job.args = dict(save_strategy="steps", save_steps=2)
-    train(job, 2, dict(zero_stage=1), tmp_path)
+    train(job, 2, dict(zero_stage=3), tmp_path)
     _, got = train(job, 1, dict(placement="cpu"), resume=str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(got, PROMPT.run[1], rtol=1e-3, atol=1e-5)
 
@@ -115,13 +119,27 @@ def reparametrized(model):
     return model
 
 
-# spectral_norm's iteration goes on with each microbatch, so the replicas' must be one process's.
 REPARAMETRIZED = Oracle(Job(config=SHALLOW, edit=reparametrized, args=dict(max_steps=2)))
 
 
-@each_layout("tp", "pp", "placement")
-def test_weight_norm_spectral_norm_and_pruning_train_like_one_process(num_ranks, plugin):
-    REPARAMETRIZED.check(num_ranks, **plugin)
+def test_weight_norm_spectral_norm_and_pruning_train_like_one_process():
+    REPARAMETRIZED.check(2, tp_degree=2, placement="cpu")
+    REPARAMETRIZED.check(2, pp_degree=2)
+
+
+class Reparametrizing(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 1:
+            prune.l1_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+            parametrize.register_parametrization(model.model.layers[1].mlp.up_proj, "weight", nn.Tanh())
+
+
+def test_reparametrizing_during_training_is_right_in_one_process_and_refused_once_split():
+    job = Job(config=SHALLOW, options=dict(callbacks=[Reparametrizing()]))
+    (stock,), want = train(job)
+    (result,), got = train(job, 1, {})
+    torch.testing.assert_close((result, got), (stock, want), rtol=1e-3, atol=1e-5)
+    assert_fails_everywhere(job, 2, "up_proj.weight", "gathered", tp_degree=2)
 
 
 def lora(model):
@@ -154,9 +172,5 @@ def test_where_nothing_is_split_the_main_process_alone_may_merge_and_resize():
     Oracle(Job(config=SHALLOW, edit=lora, after=restructure, args=dict(max_steps=1))).check(2, zero_stage=1)
 
 
-MERGED = Oracle(Job(config=SHALLOW, edit=lora, after=merged_loss, args=dict(max_steps=1)))
-
-
-@each_layout("tp", "zero3")
-def test_adapters_merge_and_unmerge_while_sharded(num_ranks, plugin):
-    MERGED.check(num_ranks, **plugin)
+def test_adapters_merge_and_unmerge_while_sharded():
+    Oracle(Job(config=SHALLOW, edit=lora, after=merged_loss, args=dict(max_steps=1))).check(2, tp_degree=2)

@@ -10,11 +10,16 @@ from torch import nn
 from transformers import Trainer
 
 from colo_plugin.tensor_parallel.region import Mode
+from tests.adapters import import_peft_fully
 from tests.oracle import Oracle
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, pad, token_rows
 
 SHALLOW = DECODER | dict(num_hidden_layers=2)
 BATCH = pad(token_rows(2, seed=1))
+
+
+def setup_module():
+    import_peft_fully()
 
 
 def watching(*endings):

@@ -21,7 +21,6 @@ from transformers.utils.logging import set_tqdm_hook
 
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
 from colo_plugin.comm.group import world_rank
-from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
@@ -40,10 +39,6 @@ def is_peft(model: Any) -> bool:
 def has_adapters(model: Any) -> bool:
     """Through a `PeftModel` or transformers' own `add_adapter`. Either saves the adapters alone."""
     return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
-
-
-def wait_for_all_ranks(mesh: ParallelMesh, call: str) -> None:
-    mesh.world.require_all(call)
 
 
 def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
