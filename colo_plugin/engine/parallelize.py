@@ -10,6 +10,7 @@ from colo_plugin.config import refuse
 from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
+from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.embedding import reader_of
@@ -53,6 +54,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.pipeline:
         engine.pipeline.stages.add(structure, plan.partition, plan.buffer_stages, patches)
     engine.buffers.add(structure.root, plan.buffer_stages, patches)
+    show_weights_to_hooks(structure.root, params, patches)
     run_calls_in_engine(structure, engine, patches)
     guard(structure, params, engine, patches)
 
