@@ -29,7 +29,12 @@ def _call(root: nn.Module, params: list[ManagedParam], call: Callable[..., Any],
     with Patches() as patches:
         if root._forward_hooks:
             patches.on_undo(root.register_forward_hook(partial(_show, params, patches), prepend=True).remove)
-        output = call(*args, **kwargs)
+        try:
+            output = call(*args, **kwargs)
+        except Exception:
+            if params[0].data_in_hook:  # a hook raised, maybe on dummy values that a pipeline goes on from
+                _serve(params, None)
+            raise
     _serve(params, None)
     return output
 

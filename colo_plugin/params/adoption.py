@@ -141,6 +141,7 @@ def _collect_gradient(reference: weakref.ref[ManagedParam], parameter: torch.Ten
     if param.storage is None:
         raise RuntimeError(f"{param.spec.name} got a gradient outside its pipeline stage. Use it in its own module.")
     param.follow_requires_grad()
+    param.context.note_backward()
     if param.spec.split:
         grad = drop_borrowed(grad if grad.shape == param.local_shape else take(grad, param.layout), param.layout)
     param.add_gradient(grad, 1 / param.context.tp.size if param.is_partial else 1.0)
