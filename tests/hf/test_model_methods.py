@@ -172,5 +172,16 @@ def test_where_nothing_is_split_the_main_process_alone_may_merge_and_resize():
     Oracle(Job(config=SHALLOW, edit=lora, after=restructure, args=dict(max_steps=1))).check(2, zero_stage=1)
 
 
+def test_in_one_process_a_trained_model_may_grow_and_train_again():
+    def grow(trainer):
+        trainer.model.resize_token_embeddings(70, mean_resizing=False)
+        trainer.model.add_adapter(peft.LoraConfig(r=4, init_lora_weights=False))
+        trainer.optimizer = trainer.lr_scheduler = None
+        trainer.train()
+
+    job = Job(config=SHALLOW, after=grow, args=dict(max_steps=1))
+    torch.testing.assert_close(train(job, 1, dict(placement="cpu")), train(job), rtol=1e-3, atol=1e-5)
+
+
 def test_adapters_merge_and_unmerge_while_sharded():
     Oracle(Job(config=SHALLOW, edit=lora, after=merged_loss, args=dict(max_steps=1))).check(2, tp_degree=2)

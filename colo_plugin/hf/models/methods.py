@@ -31,7 +31,7 @@ def install(sharded: ShardedModel, inner: Any) -> None:
         if _defines(module, "get_base_layer"):  # one of peft's layers
             for name in filter(partial(_defines, module), ("merge", "unmerge")):
                 patches.wrap(module, name, partial(_edit_layer, sharded, module))
-        if inner is not None and (module is inner or inner in module.children() or module is sharded.root):
+        if is_the_librarys(module):
             for name in filter(partial(_defines, module), _RESTRUCTURING):
                 patches.wrap(module, name, partial(_restructure, sharded, name))
     if inner is None:
