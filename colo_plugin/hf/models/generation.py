@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from colo_plugin.config import refuse
 from colo_plugin.engine.engine import Engine
 from colo_plugin.params.rng import RngFork
 
@@ -15,10 +16,10 @@ from colo_plugin.params.rng import RngFork
 def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The ranks of one replica sample alike. Replicas may finish at different times."""
     if engine.pipeline and engine.pipeline.stages.run:
-        raise RuntimeError(
+        refuse([
             "A pipeline cannot generate inside a training step, where its stages are at different microbatches. "
             "Generate between steps, or use tp_degree or zero_stage."
-        )
+        ])  # fmt: skip
     given = (*args, kwargs.get("input_ids"), kwargs.get("inputs"))
     prompt = next((x for x in given if torch.is_tensor(x) and not x.is_floating_point()), None)
     if not engine.context.is_running:
