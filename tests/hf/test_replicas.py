@@ -198,3 +198,14 @@ def test_batches_may_be_lists_and_the_memory_report_may_be_unwritable(tmp_path):
     (want,), _ = train(job)
     for rank in train(job, 2, TP, tmp_path)[0]:
         torch.testing.assert_close(rank, want, rtol=2e-4, atol=2e-5)
+
+
+def test_sampling_in_groups_is_refused_on_a_split_model(tmp_path):
+    def run():
+        args = TrainingArguments(tmp_path, use_cpu=True)
+        args.num_generations = 2  # as in GRPOConfig and RLOOConfig
+        Trainer(JOB.model(), args, plugins=[ColoPlugin(zero_stage=3)])
+        with pytest.raises(Refusal, match=r"GRPO and RLOO.*Use zero_stage"):
+            Trainer(JOB.model(), args, plugins=[ColoPlugin(**TP)])
+
+    on_ranks(2, run)
