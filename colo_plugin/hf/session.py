@@ -6,6 +6,7 @@ import copy
 import gc
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,6 +38,13 @@ _ENGINES: weakref.WeakSet[SharedEngine] = weakref.WeakSet()
 
 def _nothing() -> None:
     return None
+
+
+def _free_dropped_engines() -> None:
+    """A model and its engine refer to each other, so a dropped one may still fill the device."""
+    if _ENGINES:
+        deque(map(SharedEngine.drop_graphs, _ENGINES), maxlen=0)
+        gc.collect()
 
 
 def launched_processes() -> int:
@@ -141,8 +149,7 @@ class Session:
             self._shared = self._let_go()
         mesh, precision = self.ensure_mesh(model), self.precision
         if (shared := self.shared) is None:
-            if _ENGINES:
-                gc.collect()  # a model and its engine refer to each other, so a dropped one may still fill the device
+            _free_dropped_engines()
             recomputes = self.driver.recomputes(model)
             engine = Engine(self.settings, mesh, recomputes, precision.autocast_dtype, copy.copy(precision.loss_scale))
             shared = self._shared = SharedEngine(engine, self.given, self.estimate)
@@ -200,6 +207,7 @@ class Session:
         shared = self.shared
         # A teacher may serve the next model too, and two models in one pipeline step need one engine.
         if shared and not (shared.engine.pipeline and len(shared.models) > 1):
+            shared.drop_graphs()
             self._shared = None
             self._let_go = weakref.ref(shared)
 

@@ -33,6 +33,11 @@ class SharedEngine:
         for module in sharded.structure.modules.values():
             sharded.patches.set(module, HOLDER, Holder(self, root))
 
+    def drop_graphs(self) -> None:
+        """A pipeline keeps those that await a backward pass. They refer back to it, in a cycle that gc cannot see."""
+        if self.engine.unscheduled:
+            self.engine.unscheduled.clear()
+
     def release(self, model: nn.Module) -> None:
         self.models[model].unshard()
         del self.models[model]

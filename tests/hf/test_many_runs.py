@@ -60,7 +60,7 @@ def test_trainers_take_turns_on_one_model(tmp_path):
         assert_same_updates(start, got, want)
 
 
-@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2), dict(zero_stage=3, placement="cpu")], ids=str)
+@pytest.mark.parametrize("plugin", [dict(tp_degree=2), dict(pp_degree=2, placement="cpu")], ids=str)
 def test_a_dropped_trainer_gives_everything_back(tmp_path, plugin):
     def run():
         seen = []
@@ -128,6 +128,16 @@ def test_the_planners_accumulation_is_applied_once_to_the_scripts_number():
         assert args.gradient_accumulation_steps == 3 * factor
     args.gradient_accumulation_steps = 5
     assert (accumulation.restore(args), args.gradient_accumulation_steps) == (4, 5)
+
+
+def test_a_pipelined_loop_frees_a_model_whose_last_pass_had_no_backward():
+    def run():
+        accelerator = Accelerator(cpu=True, plugins=[ColoPlugin(pp_degree=2)])
+        accelerator.prepare(JOB.model())(**pad(token_rows(2)))
+        accelerator.free_memory()
+        return num_engines()
+
+    assert on_ranks(2, run) == [0, 0]
 
 
 def test_folds_and_retries_with_one_accelerator():

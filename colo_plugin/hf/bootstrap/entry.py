@@ -60,8 +60,11 @@ def _accept_plugins(kind: Any) -> None:
 def _start_stock_trainer(trainer: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Its arguments and its model may have served a Trainer with the plugin."""
     from colo_plugin.hf.arguments import hand_over
+    from colo_plugin.hf.trainer import accumulation
 
     hand_over(trainer, (*args, *kwargs.values()), None)
+    if (arguments := args[1] if len(args) > 1 else kwargs.get("args")) is not None:
+        accumulation.restore(arguments)
     _hand_to_stock(trainer, args[0] if args else kwargs.get("model"))
 
 

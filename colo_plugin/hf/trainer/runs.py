@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.hf.accelerator import ddp
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
@@ -24,6 +25,7 @@ class Runs(Checkpointing):
     _colo_is_mixin = True
     _colo_signal: StopSignal
     _colo_microbatches: list[tuple[Any, Any]]
+    _colo_is_pruned: bool
     optimizer: Any
     lr_scheduler: Any
 
@@ -78,14 +80,22 @@ class Runs(Checkpointing):
             if not current.issuperset(map(id, optimizer.sharded.state.bindings)):
                 self.optimizer = self.lr_scheduler = None  # they were for another model, as before a merge of adapters
 
+    def _colo_set_accumulation(self) -> None:
+        """Another Trainer with the same arguments may have set it for its own layout."""
+        mesh = self.colo.ensure_mesh()
+        accumulation.restore(self.args)
+        accumulation.scale(self.args, ParallelDims.of(self.colo.given, mesh.world.size).dp // mesh.dims.dp)
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.model_init is None:
             self._colo_claim_model()
         self._colo_check_folder()
+        self._colo_set_accumulation()
         self._colo_microbatches = []
+        self._colo_is_pruned = False
         with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
             output = super().train(*args, **kwargs)
-        if vars(self).pop("_colo_is_pruned", False):
+        if self._colo_is_pruned:
             raise importlib.import_module("optuna").TrialPruned
         return output
 
