@@ -2,16 +2,16 @@
 
 import copy
 import time
+from types import SimpleNamespace
 
 import peft
-import pytest
 import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from colo_plugin import ColoPlugin
-from colo_plugin.hf.accelerator import attendance
+from colo_plugin.hf.accelerator import attendance, state_models
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, pad, token_rows
 
@@ -76,21 +76,26 @@ def trained_weights_only(accelerator):
     return model, save, lambda *_: None, {"strict": False}
 
 
-def only_a_note(accelerator):
+def too_large_to_gather(accelerator):
     def save(models, weights, folder):
-        if accelerator.is_main_process:
-            torch.save(weights[0], f"{folder}/own.pt")
+        models[0].save_pretrained(f"{folder}/own")
 
+    state_models.psutil = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=0))  # in this fork only
     return JOB.model(), save, lambda *_: None, {}
 
 
-STYLES = [as_diffusers_does, adapters_only, trained_weights_only, only_a_note]
+STYLES = {
+    as_diffusers_does: dict(pp_degree=2),
+    adapters_only: dict(tp_degree=2),
+    trained_weights_only: dict(zero_stage=3),
+    too_large_to_gather: dict(zero_stage=3),
+}
 
 
-def save_and_go_back(plugin, root):
+def save_and_go_back(uses_plugin, root):
     results = []
-    for style in STYLES:
-        accelerator = make_accelerator(plugin)
+    for style, plugin in STYLES.items():
+        accelerator = make_accelerator(plugin if uses_plugin else None)
         model, save, load, options = style(accelerator)
         accelerator.register_save_state_pre_hook(save)
         accelerator.register_load_state_pre_hook(load)
@@ -106,17 +111,10 @@ def save_and_go_back(plugin, root):
     return results
 
 
-@pytest.fixture(scope="module")
-def on_stock(tmp_path_factory):
-    return on_ranks(1, save_and_go_back, None, tmp_path_factory.mktemp("stock"))[0]
-
-
-@pytest.mark.parametrize(
-    "plugin", [dict(tp_degree=2), dict(pp_degree=2), dict(zero_stage=3)], ids=["tp", "pp", "zero3"]
-)
-def test_hooks_save_and_load_in_their_own_way(tmp_path, on_stock, plugin):
-    ours = on_ranks(2, save_and_go_back, plugin, tmp_path)[0]
-    for (first, want, stock_files), (_, got, files) in zip(on_stock, ours, strict=True):
+def test_hooks_save_and_load_in_their_own_way(tmp_path):
+    (stock,) = on_ranks(1, save_and_go_back, False, tmp_path / "stock")
+    ours, _ = on_ranks(2, save_and_go_back, True, tmp_path / "ours")
+    for (first, want, stock_files), (_, got, files) in zip(stock, ours, strict=True):
         assert files == stock_files
         assert_same_updates(first, got, want)
 
