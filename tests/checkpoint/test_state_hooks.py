@@ -112,6 +112,8 @@ def save_and_go_back(uses_plugin, root):
 
 
 def test_hooks_save_and_load_in_their_own_way(tmp_path):
+    # peft's first adapter makes slow imports, which each fork would repeat.
+    peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(1, 1)), peft.LoraConfig(target_modules=["0"]))
     (stock,) = on_ranks(1, save_and_go_back, False, tmp_path / "stock")
     ours, _ = on_ranks(2, save_and_go_back, True, tmp_path / "ours")
     for (first, want, stock_files), (_, got, files) in zip(stock, ours, strict=True):
