@@ -43,6 +43,8 @@ def _call(
     inputs = _tensors((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
     run = partial(_run, engine, module, inputs[0] if inputs else None, partial(call, *args, **kwargs))
     if spans_stages and engine.unscheduled and engine.unscheduled.stages.run is None:
+        if torch.is_grad_enabled():
+            engine.gradients.reopen()  # it may take every stage, and the later ones first wait for their input
         return engine.unscheduled.forward(run, inputs)
     return run()
 

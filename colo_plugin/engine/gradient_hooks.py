@@ -93,7 +93,7 @@ class GradientHooks:
             if first_post_hook:
                 grad = self._run_post_hooks(param, grad, replica.size - first_post_hook)
                 if grad is not None:
-                    self._accumulated[param] = grad.to(self._place(param))
+                    self.hold(param, grad)
                 return
         self._add(param, grad)
 
@@ -129,6 +129,9 @@ class GradientHooks:
             if param.spec.split:
                 local = drop_borrowed(take(local, param.layout), param.layout)
             (buffer.zero_() if is_garbage else buffer).add_(local, alpha=1 / self.mesh.tp.size**param.is_partial)
+
+    def hold(self, param: ManagedParam, whole: torch.Tensor) -> None:
+        self._accumulated[param] = whole.to(self._place(param))
 
     def holds(self, param: ManagedParam) -> bool:
         return param in self._accumulated

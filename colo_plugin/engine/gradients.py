@@ -14,6 +14,7 @@ from colo_plugin.engine.gradient_hooks import GradientHooks
 from colo_plugin.engine.gradient_views import GradientViews
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.params.parameter import ManagedParam, managed_param_of
+from colo_plugin.tensor.flat_shard import FlatShard
 from colo_plugin.tensor.reductions import host_norm
 from colo_plugin.tensor.transfer import borrowed_boxes
 from colo_plugin.zero.chunking import slicings
@@ -40,6 +41,7 @@ class Gradients:
         self.stepped: set[ManagedParam] = set()  # their gradients go before the next microbatch
         self.zeroed: set[ManagedParam] = set()  # they have a gradient of zeros even if they get no other
         self.never_zeroed: set[ManagedParam] = set()  # since their last step
+        self._has_post_hooks = 0  # on any rank
         self._dropped: set[ManagedParam] = set()
         self._overflows: list[torch.Tensor] = []  # noted when unscaling, since clamping by value would hide them
 
@@ -84,7 +86,8 @@ class Gradients:
             store.finish_gradients()
             mine = [param in store.touched for param in self.params]
             mine.append(any(param.was_edited for param in self.params))
-            *flags, was_edited = self.mesh.world.all_reduce_max(mine, "which weights learn")
+            mine.append(any(param.post_accumulate_hooks for param in self.params))
+            *flags, was_edited, self._has_post_hooks = self.mesh.world.all_reduce_max(mine, "which weights learn")
             self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
             store.sum_across_stages(self.touched)
         store.touched.update(param for param in self.touched if param.storage is not None)
@@ -133,6 +136,8 @@ class Gradients:
         if self.touched is None:
             return
         store = self.store
+        if self._has_post_hooks:
+            self._hand_to_hooks(self.touched)
         store.drop_gradients(self._dropped | set(self.assigned), self.lent, is_final=False)
         with store.device.on_host():
             for param, grad in self.assigned.items():
@@ -145,6 +150,20 @@ class Gradients:
                 for _, grad in self._reduced():
                     grad.mul_(self.loss_scale.scale)
         self._become_open()
+
+    def _hand_to_hooks(self, touched: set[ManagedParam]) -> None:
+        """A post-accumulate hook is shown all that has accumulated, so what is already reduced goes back to it."""
+        mine = [bool(param.post_accumulate_hooks) for param in self.params]
+        flags = self.mesh.world.all_reduce_max(mine, "which parameters have post-accumulate hooks")
+        scale = self.loss_scale.scale if self.loss_scale and self.is_unscaled else 1
+        for param in (param for param, flag in zip(self.params, flags, strict=True) if flag and param in touched):
+            grad = param.read_gradient()
+            assert grad is not None
+            with self.store.device.on_host():
+                self.hooks.hold(param, (grad.whole() if isinstance(grad, FlatShard) else grad) * scale)
+            touched.remove(param)
+            self._dropped.add(param)
+            self.assigned.pop(param, None)
 
     def _become_open(self) -> None:
         self.touched = None

@@ -193,10 +193,12 @@ class FlatShard(ColoTensor):
 
     def _if_whole_here(self, operation: str) -> torch.Tensor:
         """Otherwise, whatever needs only the shape, dtype or device still works."""
-        if self.numel() == 1 and operation in ("item", "float", "bool", "int", "tolist"):
+        if self.numel() == 1 and operation in ("item", "bool", "tolist"):
             return self.whole()
         if self.share.is_whole:
             return self.to_local()
+        if operation in ("tolist", "numpy", "array"):  # these bypass the dispatcher
+            self.share.refuse(operation)
         return Deferred(self.shape, self.dtype, self.device, partial(self.share.refuse, operation))
 
     def _on_elements(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, torch.Tensor]:
