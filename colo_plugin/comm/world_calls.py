@@ -62,12 +62,17 @@ class WorldCalls:
         """A loss is computed from here to `stop`."""
         if self._stock or self.dims.replica == 1 or (self.has_warned and not self._stages_are_apart):
             return
-        if WorldCalls._latest:  # a forward pass of an earlier job had no backward pass
-            WorldCalls._latest.stop()
+        WorldCalls.stop_any()
         WorldCalls._latest = self
         self._stock = {name: method for name, method in vars(dist.ProcessGroup).items() if name in _METHODS}
         for name in self._stock:
             setattr(dist.ProcessGroup, name, self._watched(name, getattr(dist.ProcessGroup, name)))
+
+    @staticmethod
+    def stop_any() -> None:
+        """A forward pass may have had no backward pass."""
+        if WorldCalls._latest:
+            WorldCalls._latest.stop()
 
     def stop(self) -> None:
         for name, method in self._stock.items():

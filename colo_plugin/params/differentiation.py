@@ -37,8 +37,8 @@ def differentiate(
     with Patches() as patches, context.using(is_backward=True), torch._C.DisableTorchFunctionSubclass():
         for param in params:
             patches.set(param, "capture", partial(capture, param))
-        lenient = options | {"allow_unused": True, "materialize_grads": False}
-        direct = torch.autograd.grad(outputs, [*sources, context.anchor._base], **lenient)  # type: ignore[list-item]
+        lenient: dict[str, Any] = options | {"allow_unused": True, "materialize_grads": False}
+        direct = torch.autograd.grad(outputs, [*sources, context.anchor._base], **lenient)  # type: ignore[arg-type]
     by_source = dict(zip(sources, direct, strict=False))
     results = []
     for each, route in zip(inputs, routes, strict=True):

@@ -7,6 +7,7 @@ hook watches it, or a value with a graph has outlived its backward pass.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,11 @@ FIX = (
     "that output or shows to a hook. Use tp_degree or zero_stage=3 instead of pp_degree, or read "
     "output_hidden_states=True or output_router_logits=True, which do travel. Detach a value that is only logged."
 )
+HOOKED = (
+    "[colo] A forward hook watches a layer of an early pipeline stage. What it collects stays on that stage, so a loss "
+    "goes without it even if it is detached or frozen. For a loss, read output_hidden_states=True."
+)
+logger = logging.getLogger("colo_plugin")
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
@@ -42,6 +48,7 @@ class Audit:
         self.had_side_route = False
         self.is_unverified = False
         self.has_custom_layers = False
+        self.has_warned = False
 
     def restart(self) -> None:
         """Dummy values would reach the last rank's logs, so the libraries' own layers are trusted there."""
@@ -95,6 +102,9 @@ class Audit:
         """Call it once the pipeline has let go of these runs' graphs."""
         for virtual_stage in {trail.virtual_stage for trail in trails} - {self.num_virtual_stages - 1}:
             own = [trail for trail in trails if trail.virtual_stage == virtual_stage]
+            if not self.has_warned and any(trail.is_hooked for trail in own):
+                self.has_warned = True
+                logger.warning(HOOKED)
             is_held = any(trail.is_held for trail in own)
             (self.due.add if is_held else self.due.discard)(virtual_stage)
             if (is_held or any(trail.is_hooked for trail in own)) and not any(trail.is_inspected for trail in own):

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import Trainer
 
 from colo_plugin.comm.dims import ParallelDims
+from colo_plugin.comm.world_calls import WorldCalls
 from colo_plugin.hf.accelerator import ddp
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
@@ -87,6 +88,7 @@ class Runs(Checkpointing):
         accumulation.scale(self.args, ParallelDims.of(self.colo.given, mesh.world.size).dp // mesh.dims.dp)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        WorldCalls.stop_any()
         if self.model_init is None:
             self._colo_claim_model()
         self._colo_check_folder()

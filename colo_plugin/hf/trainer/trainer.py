@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 
 from colo_plugin.comm.connections import world_group
 from colo_plugin.comm.dims import layout_problems
+from colo_plugin.comm.world_calls import WorldCalls
 from colo_plugin.config import refuse
 from colo_plugin.hf.accelerator import batches
 from colo_plugin.hf.accelerator.accelerator import connect_cpu_ranks, rival_problems
@@ -183,6 +184,7 @@ class ColoTrainer(Runs, Trainer):
         mesh = self.colo.ensure_mesh()
         mesh.world.require_all("evaluate or predict")
         check_loader(dataloader, mesh, {})
+        WorldCalls.stop_any()
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
         engine = self.colo.ensure_engine()
         wants_loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
