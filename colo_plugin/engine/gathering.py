@@ -13,9 +13,9 @@ from colo_plugin.comm.group import Group
 from colo_plugin.params.parameter import ManagedParam, managed_param_of
 from colo_plugin.params.public import HOOK_DICTS, exchange
 from colo_plugin.tensor.flat_shard import FlatShard
+from colo_plugin.tensor.reductions import fingerprint
 from colo_plugin.zero.store import ParamStore
 
-_CHECKSUM_BLOCK = 2**22  # elements
 _HOST = torch.device("cpu")
 
 
@@ -52,8 +52,7 @@ def _lending(store: ParamStore, params: list[ManagedParam], with_grads: bool) ->
             "gathered() cannot be entered during a forward or backward pass, or inside a pipeline's step. Use it "
             "between them; a module's own forward already sees whole weights."
         )
-    is_split = mesh.replica.size > 1 or store.zero_stage == 3 or (with_grads and store.zero_stage > 0)
-    group = mesh.world if is_split else mesh.group()
+    group = mesh.world
     device = _choose_device(store, params, with_grads, group)
     loans: list[_Loan] = []
     try:
@@ -113,18 +112,6 @@ def _broadcast(tensor: torch.Tensor, group: Group, source: int, param: ManagedPa
     return group.broadcast(tensor.to(param.context.device).contiguous(), source).to(tensor.device)
 
 
-def _checksum(tensor: torch.Tensor | None) -> int | None:
-    """It depends on each element's position too. An edit through `.data` leaves no other trace."""
-    if tensor is None:
-        return None
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for block in tensor.detach().contiguous().view(-1).view(bits).split(_CHECKSUM_BLOCK):
-        weights = torch.arange(1, 2 * len(block) + 1, 2, device=block.device)
-        total = total * 1_000_003 + (block * (weights**3)).sum()  # odd weights, and the sum wraps around
-    return int(total)
-
-
 class _Loan:
     """One parameter object, turned into a plain one until `end`."""
 
@@ -142,13 +129,13 @@ class _Loan:
             self.other.grad = grad.to(whole.device, whole.dtype, copy=True)
         if public.requires_grad:
             self.other.register_hook(_refuse_gradient)
-        self.checksums = (_checksum(whole), _checksum(self.other.grad))
+        self.fingerprints = (fingerprint(whole), fingerprint(self.other.grad))
         exchange(public, self.other)
         store.lent.add(param)
 
     def changes(self) -> tuple[bool, bool]:
         public = self.param.public
-        return _checksum(public) != self.checksums[0], _checksum(public.grad) != self.checksums[1]
+        return fingerprint(public) != self.fingerprints[0], fingerprint(public.grad) != self.fingerprints[1]
 
     def end(self) -> None:
         param, public = self.param, self.param.public

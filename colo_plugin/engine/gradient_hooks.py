@@ -6,9 +6,10 @@ ranks of the replica, and what the hooks make of it joins the step's gradient.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -23,7 +24,8 @@ from colo_plugin.zero.store import ParamStore
 class GradientHooks:
     """A hook may be on some ranks only, as a logger's is. The first rank of a replica that has one decides."""
 
-    def __init__(self, store: ParamStore, mesh: ParallelMesh) -> None:
+    def __init__(self, store: ParamStore, mesh: ParallelMesh, hidden_scale: Callable[[], float]) -> None:
+        self.hidden_scale = hidden_scale
         self.store = store
         self.mesh = mesh
         self.visible: dict[ManagedParam, torch.Tensor | None] = {}  # `.grad`, while post-accumulate hooks run
@@ -79,23 +81,20 @@ class GradientHooks:
 
     @torch.no_grad()
     def _deliver(self, param: ManagedParam, first_hook: int, first_post_hook: int) -> None:
-        replica = self.mesh.replica
+        replica, scale = self.mesh.replica, self.hidden_scale()
         with self.store.device.on_host():
-            grad: torch.Tensor | None = self._make_whole(param)
-            assert grad is not None
+            grad = self._make_whole(param).div_(scale)
             for hook in list(param.hooks.values()):
-                result = hook(grad.to(param.spec.dtypes.stored) if param.spec.dtypes.master else grad)
-                grad = grad if result is None else _checked(param, result)
+                grad = _run_hook(param, hook, grad)
             if first_hook:
                 replica.broadcast(grad, replica.size - first_hook)
             if param in self._accumulated:
-                grad = grad + self._accumulated.pop(param).to(grad.device)
+                grad = grad + self._accumulated.pop(param).to(grad.device) / scale
             if first_post_hook:
-                grad = self._run_post_hooks(param, grad, replica.size - first_post_hook)
-                if grad is not None:
-                    self.hold(param, grad)
+                if (total := self._run_post_hooks(param, grad, replica.size - first_post_hook)) is not None:
+                    self.hold(param, total * scale)
                 return
-        self._add(param, grad)
+        self._add(param, grad if scale == 1 else grad * scale)
 
     def _make_whole(self, param: ManagedParam) -> torch.Tensor:
         spec, device = param.spec, param.context.device
@@ -144,6 +143,17 @@ class GradientHooks:
 
     def drop(self, params: Collection[ManagedParam]) -> None:
         self._accumulated = {param: grad for param, grad in self._accumulated.items() if param not in params}
+
+
+def _run_hook(param: ManagedParam, hook: Callable[..., Any], grad: torch.Tensor) -> torch.Tensor:
+    """It sees the weight's own dtype. What it leaves as it was keeps its precision."""
+    shown = grad.to(param.spec.dtypes.stored)
+    result = hook(shown)
+    result = _checked(param, shown if result is None else result)
+    if shown is grad:
+        return result
+    is_untouched = (grad.to(shown.dtype) == result) & (result != 0)  # a mask's zero beats a value that underflowed
+    return torch.where(is_untouched, grad, result)
 
 
 def _checked(param: ManagedParam, grad: torch.Tensor) -> torch.Tensor:

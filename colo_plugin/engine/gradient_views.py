@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +13,13 @@ from colo_plugin.engine.gradient_hooks import GradientHooks
 from colo_plugin.params.adoption import share_of
 from colo_plugin.params.differentiation import differentiate
 from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.public import NATIVE
 from colo_plugin.tensor.flat_shard import FlatShard, Values, elements_for, whole_shape
 from colo_plugin.tensor.share import Share
 from colo_plugin.zero.param_slice import ParamSlice
 from colo_plugin.zero.store import ParamStore
+
+Assign = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Source(Protocol):
@@ -30,6 +34,9 @@ class Source(Protocol):
     lent: set[ManagedParam]
     stepped: set[ManagedParam]
     zeroed: set[ManagedParam]
+    hides_scale: bool
+
+    def reveal(self) -> None: ...
 
     def finish(self) -> None: ...
 
@@ -50,15 +57,45 @@ def slice_share(param: ManagedParam, param_slice: ParamSlice | None, mesh: Paral
     return share_of(param, mesh, start, stop, param.spec.shard_axes)
 
 
-def over_slice(param: ManagedParam, share: Share, values: torch.Tensor) -> torch.Tensor:
-    """What a script sees of a tensor with one value for each element of this rank's slice."""
-    if not is_sliced(param):
-        return values
+def over_slice(param: ManagedParam, share: Share, values: torch.Tensor, on_assign: Assign) -> torch.Tensor:
+    """What a script sees of a sharded tensor with one value for each element of this rank's slice."""
 
     def on_write(is_certain: bool) -> None:
         param.was_edited |= is_certain
 
-    return FlatShard(share, Values(lambda: values.view(-1), on_write), param.shape, values.dtype, share.device)
+    tensor = FlatShard(share, Values(lambda: values.view(-1), on_write), param.shape, values.dtype, share.device)
+    tensor.on_assign = on_assign
+    return tensor
+
+
+class WholeGradient(torch.Tensor):
+    """A plain view of a gradient, but for `.data`: assigning torch's own would change only this object."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    on_assign: Assign
+
+    @classmethod
+    def of(cls, values: torch.Tensor, on_assign: Assign) -> WholeGradient:
+        tensor = torch.Tensor._make_subclass(cls, values)
+        tensor.on_assign = on_assign
+        return tensor
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        NATIVE["data"].__set__(self, self.on_assign(value))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return memo.setdefault(id(self), self.clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
 
 
 class GradientViews:
@@ -76,18 +113,29 @@ class GradientViews:
             if not param.spec.is_trainable or not (store.has_gradients or param in gradients.zeroed):
                 return None
             is_local = gradients.mesh.replica.size == 1 and not is_sliced(param) and store.is_unreduced(param)
-            if is_local and not gradients.hooks.holds(param) and param not in gradients.zeroed:
+            is_as_stock = not (gradients.hooks.holds(param) or param in gradients.zeroed or gradients.hides_scale)
+            if is_local and is_as_stock:
                 gradients.lent.add(param)
-                return store.unreduced_gradient(param)  # this replica's own, as under DDP
+                own = store.unreduced_gradient(param)  # this replica's, as under DDP
+                return None if own is None else WholeGradient.of(own, partial(self._replace, param))
             self._finish(param)
         if param not in (gradients.touched or ()):
             return None
+        gradients.reveal()
         gradients.lent.add(param)
         param_slice = store.slice_of(param)
         values = gradients.reduced(param_slice) if param_slice else None
         if values is None:
             values = torch.empty(0, dtype=param.spec.dtypes.reduced, device=param.context.device)
-        return over_slice(param, slice_share(param, param_slice, gradients.mesh), values)
+        if not is_sliced(param):
+            return WholeGradient.of(values, partial(self._replace, param))
+        return over_slice(param, slice_share(param, param_slice, gradients.mesh), values, partial(self._replace, param))
+
+    def _replace(self, param: ManagedParam, grad: torch.Tensor) -> torch.Tensor:
+        self.assign(param, grad)
+        view = self.read(param)
+        assert view is not None
+        return view
 
     def differentiate(self, *args: Any, **kwargs: Any) -> Any:
         return differentiate(self.gradients.params, *args, **kwargs)
@@ -119,6 +167,7 @@ class GradientViews:
             param.thaw()
         if gradients.touched is None:
             self._finish(param)
+        gradients.reveal()
         gradients.include(param)
         gradients.stepped.discard(param)
         param_slice = gradients.store.slice_of(param)

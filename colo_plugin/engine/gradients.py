@@ -9,7 +9,7 @@ import torch
 
 from colo_plugin.comm.group import MAX, SUM, world_rank
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.config import refuse
+from colo_plugin.engine.edits import check_edits, may_have_edits
 from colo_plugin.engine.gradient_hooks import GradientHooks
 from colo_plugin.engine.gradient_views import GradientViews
 from colo_plugin.engine.loss_scale import LossScale
@@ -32,7 +32,8 @@ class Gradients:
         self.store = store
         self.mesh = mesh
         self.loss_scale = loss_scale
-        self.hooks = GradientHooks(store, mesh)
+        self.hides_scale = False  # for fp16 weights alone, stock has no loss scale
+        self.hooks = GradientHooks(store, mesh, self._hidden_scale)
         self.params: list[ManagedParam] = []  # the same list on every rank, other stages' included
         self.touched: set[ManagedParam] | None = None  # on any rank; `None` until the gradients are finished
         self.is_unscaled = False
@@ -55,9 +56,11 @@ class Gradients:
         trains_fp16 = any(p.spec.is_trainable and p.spec.dtypes.stored == torch.float16 for p in params)
         if self.loss_scale is None and trains_fp16:
             self.loss_scale = LossScale()
+            self.hides_scale = True
 
     def find(self, parameter: torch.Tensor) -> ManagedParam | None:
-        param = managed_param_of(parameter)
+        lent = (param for param in self.store.lent if param.public is parameter)
+        param = managed_param_of(parameter) or next(lent, None)
         return param if param is not None and param.context is self.store.context else None
 
     def sort(self, parameters: Iterable[torch.Tensor]) -> tuple[list[ManagedParam], list[torch.Tensor]]:
@@ -85,7 +88,7 @@ class Gradients:
             self.hooks.flush()
             store.finish_gradients()
             mine = [param in store.touched for param in self.params]
-            mine.append(any(param.was_edited for param in self.params))
+            mine.append(may_have_edits(self.params))
             mine.append(any(param.post_accumulate_hooks for param in self.params))
             *flags, was_edited, self._has_post_hooks = self.mesh.world.all_reduce_max(mine, "which weights learn")
             self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
@@ -105,17 +108,15 @@ class Gradients:
         self.store.ensure_gradient(param)
 
     def check_edits(self) -> None:
-        """An edit on some ranks only would change a part of a tensor. Every rank calls it."""
-        mine = [param.was_edited for param in self.params]
-        mine += [param.storage is not None and not param.was_edited for param in self.params]
-        flags = self.mesh.world.all_reduce_max(mine, "the script's edits")
-        for param, on_some, not_on_all in zip(self.params, flags, flags[len(self.params) :], strict=False):
-            param.was_edited = False
-            if on_some and not_on_all and (self.mesh.replica.size > 1 or self.store.zero_stage > 0):
-                refuse([
-                    f"{param.spec.name}, its gradient or its optimizer state was edited on some ranks only, which "
-                    "changes a part of it. Edit it on every rank, outside any `if is_main_process:`."
-                ])  # fmt: skip
+        check_edits(self.params, self.mesh)
+
+    def reveal(self) -> None:
+        """Before a script sees or sets a finished gradient."""
+        if self.hides_scale and not self.is_unscaled:
+            self.shards()
+
+    def _hidden_scale(self) -> float:
+        return self.loss_scale.scale if self.loss_scale and self.hides_scale else 1.0
 
     def reduced(self, param_slice: ParamSlice) -> torch.Tensor | None:
         param = param_slice.param
@@ -155,6 +156,7 @@ class Gradients:
         """A post-accumulate hook is shown all that has accumulated, so what is already reduced goes back to it."""
         mine = [bool(param.post_accumulate_hooks) for param in self.params]
         flags = self.mesh.world.all_reduce_max(mine, "which parameters have post-accumulate hooks")
+        self.reveal()
         scale = self.loss_scale.scale if self.loss_scale and self.is_unscaled else 1
         for param in (param for param, flag in zip(self.params, flags, strict=True) if flag and param in touched):
             grad = param.read_gradient()

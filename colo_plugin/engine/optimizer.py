@@ -28,16 +28,18 @@ from colo_plugin.checkpoint.optimizer_state import (
 )
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.config import refuse
-from colo_plugin.engine.elementwise import is_elementwise
+from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE, is_elementwise
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.gradient_views import slice_share
 from colo_plugin.engine.loss_scale import LossScale
-from colo_plugin.engine.optimizer_state import Binding, StateByParameter
+from colo_plugin.engine.optimizer_state import Binding, StateByParameter, add_state_dict_hooks
 from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.layout import whole_block
 from colo_plugin.zero.param_slice import ParamSlice
 
 logger = logging.getLogger("colo_plugin")
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # These say how to compute, not what, so a checkpoint does not set them.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 # A stock checkpoint does not name its optimizer, but these options tell the families apart.
@@ -50,10 +52,6 @@ def _extent(param_slice: ParamSlice) -> Extent:
 
 def _whole_extent(parameter: torch.Tensor) -> Extent:
     return Extent(whole_block(parameter.shape), 0, parameter.numel())
-
-
-def _show_dicts(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-    state_dict["state"] = {number: dict(entries) for number, entries in state_dict["state"].items()}
 
 
 class ShardedOptimizer:
@@ -73,7 +71,7 @@ class ShardedOptimizer:
         self.has_warned = False
         self._check()
         if not isinstance(optimizer.state, StateByParameter):
-            optimizer.register_state_dict_post_hook(_show_dicts)
+            add_state_dict_hooks(optimizer)
         self._follow_script()
 
     @property
@@ -123,7 +121,10 @@ class ShardedOptimizer:
             group["params"] = [state.key_of(parameter) for parameter in learning]
         optimizer.state = state.held
         try:
-            yield
+            with Patches() as patches:
+                for name in _STEP_HOOKS:  # `step` runs them on the model's own parameters
+                    patches.set(optimizer, name, {})
+                yield
         finally:
             optimizer.state = state  # type: ignore[assignment]
             for group, parameters in groups:
@@ -146,6 +147,7 @@ class ShardedOptimizer:
 
     def step(self) -> bool:
         """Returns false if an fp16 overflow skipped the update, which all ranks then do."""
+        self._run_hooks(_STEP_HOOKS[0])
         self._before_step()
         gradients, device = self.gradients, self.engine.device
         overflowed = gradients.loss_scale is not None and not gradients.norm(self.members).isfinite()
@@ -164,7 +166,18 @@ class ShardedOptimizer:
         if gradients.loss_scale:
             gradients.loss_scale.update(overflowed)
         self._after_step()
+        if not overflowed:
+            self._run_hooks(_STEP_HOOKS[1])
         return not overflowed
+
+    def _run_hooks(self, name: str) -> None:
+        for hook in list(getattr(self.optimizer, name).values()):
+            hook(self.optimizer, (self.optimizer,), {})
+
+    @property
+    def may_repeat_closure(self) -> bool:
+        """As L-BFGS does. An elementwise optimizer calls it once, before its step."""
+        return not (self.is_split or self.gradients.loss_scale or type(self.optimizer) in KNOWN_ELEMENTWISE)
 
     def step_with_closure(self, closure: Callable[[], Any]) -> Any:
         """For whole weights. The optimizer may call it many times, so it works on the model's own parameters."""

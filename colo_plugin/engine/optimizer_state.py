@@ -4,16 +4,39 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from colo_plugin.engine.gradient_views import is_sliced, over_slice
 from colo_plugin.memory.device import Kind
+from colo_plugin.params.parameter import managed_param_of
 from colo_plugin.tensor.flat_shard import FlatShard, elements_for, whole_shape
 from colo_plugin.tensor.share import Share
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.store import ParamStore
+
+
+def add_state_dict_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """`state_dict` gives plain dicts. `load_state_dict` does not round float32 state to half-precision weights."""
+    loading: list[dict[str, Any]] = []
+
+    def show_dicts(_: Any, state_dict: dict[str, Any]) -> None:
+        state_dict["state"] = {number: dict(entries) for number, entries in state_dict["state"].items()}
+
+    def undo_casts(optimizer: torch.optim.Optimizer) -> None:
+        saved = loading.pop()
+        loading.clear()
+        for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for number, parameter in zip(theirs["params"], ours["params"], strict=True):
+                if (param := managed_param_of(parameter)) and param.spec.dtypes.master and number in saved["state"]:
+                    entries = saved["state"][number].items()
+                    optimizer.state[parameter].update((k, v) for k, v in entries if torch.is_tensor(v) and v.dim())
+
+    optimizer.register_state_dict_post_hook(show_dicts)
+    optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: loading.append(state_dict))
+    optimizer.register_load_state_dict_post_hook(undo_casts)
 
 
 class Binding(NamedTuple):
@@ -103,7 +126,13 @@ class _Entries(MutableMapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         value = self.held[key]
         is_elementwise = key != "step" and getattr(value, "shape", None) == self.slice.stepped.shape
-        return over_slice(self.slice.param, self.share, value) if is_elementwise else value
+        if is_elementwise and is_sliced(self.slice.param):
+            return over_slice(self.slice.param, self.share, value, partial(self._replace, key))
+        return value
+
+    def _replace(self, key: str, value: torch.Tensor) -> torch.Tensor:
+        self[key] = value
+        return self[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         param, stepped = self.slice.param, self.slice.stepped

@@ -45,6 +45,7 @@ class Head:
         value = _Value(lambda: self.logits(hidden), self.context)
         if not self.param.is_sharded:
             value.params = [self.param, *filter(None, [self.linear.bias])]
+            value.is_small = hidden.shape[:-1].numel() < hidden.shape[-1]
             self.param.late_readers.add(value)
         return _Expression(self, hidden, (), hidden.dtype, value).as_tensor()
 
@@ -69,11 +70,14 @@ class _Value:
         self.num_updates = context.state.num_updates
         self.tensor: torch.Tensor | None = None
         self.params: list[ManagedParam] = []
+        self.is_small = False
         self.kept: dict[ManagedParam, torch.Tensor] = {}  # the weights from before the optimizer's step
 
     def keep_weights(self, copy_of: Callable[[ManagedParam], torch.Tensor]) -> None:
-        """The script still holds these logits. A copy of the head is smaller than they are, and takes no product."""
-        if self.tensor is None:
+        """The script still holds these logits, so the smaller is kept: they, or a copy of the head."""
+        if self.is_small:
+            self.get()
+        elif self.tensor is None:
             self.kept = {param: copy_of(param) for param in self.params}
 
     @property

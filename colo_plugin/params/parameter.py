@@ -120,11 +120,12 @@ class ManagedParam:
         self.post_accumulate_hooks: Hooks = OrderedDict()
         self.capture: Destination | None = None  # takes this microbatch's gradient, for the hooks
         self.displaced: torch.Tensor | None = None  # assigned to `.data`; it stands for the stored weights until a step
-        self.aliases: list[weakref.ref[torch.Tensor]] = []  # from `.data`
+        self.aliases: list[weakref.ref[torch.Tensor]] = []  # from `.data` and `detach`
         self.data_in_hook: Callable[[], torch.Tensor] | None = None  # gives `.data` while the model's hooks run
         self.late_readers: weakref.WeakSet[LateReader] = weakref.WeakSet()
         self.is_exposed = False  # the script may have written to the weights, or may hold a way to
-        self.version = 0  # of `leaf`, when it was made
+        self.version = 0  # of `leaf`, when edits were last checked
+        self.was_aliased = False  # since then
         self.was_edited = False  # on this rank, in a way that its other holders must match
 
     @property
@@ -141,13 +142,28 @@ class ManagedParam:
     def may_be_edited(self) -> bool:
         return self.is_exposed or (self.leaf is not None and self.leaf._version != self.version)
 
+    @property
+    def was_handled(self) -> bool:
+        """Whether the script may have edited a weight that is a plain tensor on every rank."""
+        if self.is_sharded or self.leaf is None:
+            return False
+        return self.was_aliased or self.leaf._version != self.version
+
+    def forget_edits(self) -> None:
+        self.is_exposed = self.may_be_edited
+        self.version = 0 if self.leaf is None else self.leaf._version
+        self.was_edited = False
+        self.was_aliased = False
+
     def note_alias(self, alias: torch.Tensor) -> None:
         self.is_exposed = True
+        self.was_aliased = True
         self.aliases = [each for each in self.aliases if each() is not None]
         self.aliases.append(weakref.ref(alias))
 
     def displace(self, values: torch.Tensor) -> None:
         self.is_exposed = True
+        self.was_aliased = True
         self.displaced = values
         self.point_at(values)
 

@@ -124,7 +124,10 @@ class WholeParameter(Leaf):
             return _differentiate(func, args, kwargs)
         if all(kind is torch.Tensor or issubclass(kind, WholeParameter) for kind in types):
             with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
+                result = func(*args, **kwargs or {})
+            if func is torch.Tensor.detach and LINK in vars(args[0]):  # as `state_dict` does
+                args[0]._colo_param.note_alias(result)
+            return result
         # Another subclass decides, and may know plain tensors only.
         args, kwargs = tree_map_only(WholeParameter, lambda x: x.as_subclass(torch.Tensor), (args, kwargs or {}))
         return func(*args, **kwargs)

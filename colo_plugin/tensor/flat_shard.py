@@ -6,6 +6,8 @@ give the whole tensor's result and take every rank. No other operation lets a sh
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,6 +30,7 @@ from colo_plugin.tensor.reductions import find_reduction, reduce_whole
 from colo_plugin.tensor.share import Share
 from colo_plugin.tensor.transfer import take
 
+logger = logging.getLogger("colo_plugin")
 _NEEDS_NO_VALUES = METADATA | {"grad", "use_count"}
 _COMPARISONS: dict[str, Callable[..., torch.Tensor]] = {"equal": torch.eq, "allclose": torch.isclose}
 _plain = torch._C.DisableTorchFunctionSubclass
@@ -55,6 +58,7 @@ class FlatShard(ColoTensor):
 
     share: Share
     elements: Values
+    on_assign: Callable[[torch.Tensor], torch.Tensor] | None = None  # takes `.data`, and gives the new view
 
     def __new__(
         cls,
@@ -135,7 +139,10 @@ class FlatShard(ColoTensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         require_same_kind(self, value, self.placed.shape, f"Assigning .data of {self.share.name}")
-        self.elements = Values.of(elements_for(self.share, value).detach())
+        if self.on_assign is None:
+            self.elements = Values.of(elements_for(self.share, value).detach())
+        else:
+            self.elements = self.on_assign(value).elements  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:  # type: ignore[override]
         share = self.share
@@ -189,7 +196,17 @@ class FlatShard(ColoTensor):
             return (
                 _NoGradient.apply(flat, result, first.share) if first.share.pp_stages and flat.requires_grad else result
             )
-        return _call_on(func, args, kwargs, lambda x: x._if_whole_here(name))
+        if len(tensors) > 1:
+            return _call_on(func, args, kwargs, lambda x: x._if_whole_here(name).to(x.device))
+        return tree_map_only(
+            torch.Tensor, first._on_its_device, _call_on(func, args, kwargs, lambda x: x._if_whole_here(name))
+        )
+
+    def _on_its_device(self, result: torch.Tensor) -> torch.Tensor:
+        """An offloaded share is computed on the host. A view of it stays there, so that an edit reaches it."""
+        if result.device == self.device or result.untyped_storage() is self.untyped_storage():
+            return result
+        return result.to(self.device)
 
     def _if_whole_here(self, operation: str) -> torch.Tensor:
         """Otherwise, whatever needs only the shape, dtype or device still works."""
@@ -242,6 +259,8 @@ class FlatShard(ColoTensor):
         if is_elementwise:
             self._on_elements(func, args, kwargs)
             return self
+        if self.shape != self.placed.shape:
+            _warn_of_shapes()
         # Each element's new value depends on no other's, so zeros may stand for other ranks' elements.
         mine = self.elements.read()
         whole = share.in_whole(mine.to(self.device))
@@ -255,6 +274,14 @@ class FlatShard(ColoTensor):
             return tensor.alias().to_local() if tensor.share.is_whole else tensor.share.refuse(str(func))
 
         return _call_on(func, args, kwargs or {}, whole)
+
+
+@functools.cache
+def _warn_of_shapes() -> None:
+    logger.warning(
+        "[colo] A split parameter or its gradient is written by position. Indices count in the whole tensor, but "
+        ".shape is this rank's block. Take sizes from size_global(), or edit inside colo_plugin.gathered(model)."
+    )
 
 
 def _call_on(func: Callable[..., Any], args: Any, kwargs: Any, convert: Callable[[FlatShard], torch.Tensor]) -> Any:

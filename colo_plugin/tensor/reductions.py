@@ -13,6 +13,7 @@ from torch.linalg import vector_norm
 from colo_plugin.tensor.share import Share
 
 Function = Callable[[torch.Tensor], torch.Tensor]
+_CHECKSUM_BLOCK = 2**22  # elements
 HOST_NORM_BLOCK = 2**14  # elements
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 _PLAIN = {"max": torch.max, "amax": torch.max, "min": torch.min, "amin": torch.min, "any": torch.any, "all": torch.all}
@@ -34,6 +35,18 @@ def host_norm(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
         if len(rest):
             norms.append(vector_norm(rest, order).view(1))
     return vector_norm(torch.cat(norms), order, dtype=torch.float64) if norms else torch.zeros((), dtype=torch.float64)
+
+
+def fingerprint(tensor: torch.Tensor | None) -> int | None:
+    """It depends on each element's position too. An edit through `.data` leaves no other trace."""
+    if tensor is None:
+        return None
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for block in tensor.detach().contiguous().view(-1).view(bits).split(_CHECKSUM_BLOCK):
+        weights = torch.arange(1, 2 * len(block) + 1, 2, device=block.device)
+        total = total * 1_000_003 + (block * (weights**3)).sum()  # odd weights, and the sum wraps around
+    return int(total)
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:

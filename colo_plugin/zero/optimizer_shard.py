@@ -60,8 +60,9 @@ class OptimizerShard:
     def take_edits(self) -> None:
         """Where the script changed a weight, the master follows. Elsewhere it keeps its precision."""
         if self.master is not None:
-            for param_slice in (each for param, each in self.slices.items() if param.may_be_edited):
-                master, stored = param_slice.view(self.master), param_slice.view(self._stored_shard())
+            for param in (param for param in self.params if param.may_be_edited):  # frozen ones too
+                within = self.weights.layout.overlap(param.spec.name, with_shard=True).within
+                master, stored = self.master[within], self._stored_shard()[within]
                 torch.where(master.to(stored.dtype) == stored, master, stored, out=master)
 
     def write_back(self) -> None:

@@ -160,10 +160,17 @@ class ParamStore:
 
     def take_edits(self) -> None:
         """Bring the chunks and the master weights up to date with what the script has assigned or edited."""
+        for param in self.lent:
+            self.take_in(param, param.public)
+        displaced = {param: chunk for param, chunk in self._chunk_of.items() if param.displaced is not None}
+        for param, chunk in displaced.items():
+            assert param.displaced is not None
+            is_in_a_chunk = id(param.displaced.untyped_storage()) in self.device.entries
+            if is_in_a_chunk and param.displaced.data_ptr() != chunk.weights.read(param.spec.name).data_ptr():
+                param.displaced = param.displaced.clone()  # another weight's values, which may be replaced below
+        for param, chunk in displaced.items():
+            _settle(param, chunk.weights.read(param.spec.name))
         for chunk in self._chunks:
-            for param in chunk.params:
-                if param.displaced is not None:
-                    _settle(param, chunk.weights.read(param.spec.name))
             chunk.optimizer.take_edits()
 
     def refresh(self, params: Collection[ManagedParam]) -> None:

@@ -1,6 +1,7 @@
 """The private names that the plugin relies on. A failure here says which one a new release changed."""
 
 import inspect
+import re
 
 import peft
 import pytest
@@ -27,12 +28,13 @@ from colo_plugin.hf.accelerator.stepping import ColoOptimizer, ColoScheduler
 from colo_plugin.hf.models.saving import is_peft
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
+from colo_plugin.hf.trainer.runs import Runs
 from colo_plugin.hf.trainer.trainer import ColoTrainer
 from tests.ranks import on_ranks
 
 OVERRIDES = sorted(
     name
-    for kind in (ColoTrainer, Checkpointing)
+    for kind in (ColoTrainer, Runs, Checkpointing)
     for name, value in vars(kind).items()
     if inspect.isfunction(value) and not name.startswith("_colo")
 )
@@ -41,7 +43,7 @@ OVERRIDES = sorted(
 @pytest.mark.parametrize("name", OVERRIDES)
 def test_trainer_still_has_and_calls_each_method_that_the_plugin_extends(name):
     assert callable(getattr(Trainer, name))
-    assert name == "train" or f"self.{name}(" in inspect.getsource(Trainer)
+    assert name in ("train", "hyperparameter_search") or re.search(rf"self\.{name}[(,]", inspect.getsource(Trainer))
 
 
 @pytest.mark.parametrize(

@@ -45,3 +45,11 @@ def test_a_view_names_its_base_and_a_detached_tensor_shares_its_version():
     alias = torch.Tensor._make_subclass(nn.Parameter, base.detach(), False)
     base.add_(1)
     assert alias._version == 1
+
+
+def test_an_optimizer_looks_up_its_step_hooks_at_each_step():
+    optimizer, seen = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer._optimizer_step_pre_hooks = {0: lambda *args: seen.append(args)}
+    optimizer._optimizer_step_post_hooks = {1: lambda *args: seen.append(args)}
+    optimizer.step()
+    assert seen == [(optimizer, (optimizer,), {})] * 2

@@ -101,7 +101,7 @@ def test_the_saved_adapter_loads_and_merges_with_plain_peft(tmp_path):
 def test_the_frozen_base_is_sharded():
     def held_share(trainer):
         frozen = [p for p in trainer.model.parameters() if not p.requires_grad]
-        return sum(p.numel() for p in frozen) / sum(p.numel() for p in Job().model().parameters())
+        return sum(p.shape.numel() for p in frozen) / sum(p.numel() for p in Job().model().parameters())
 
     ranks, _ = train(Job(edit=lora(), args=dict(max_steps=1), after=held_share), 2, dict(tp_degree=2))
     assert all(rank["after"] < 0.55 for rank in ranks)

@@ -119,6 +119,12 @@ def swap_and_keep_the_old(script):
 
 
 @action(BETWEEN_STEPS)
+def trade_values(script):
+    mlp = script.model.model.layers[1].mlp
+    mlp.up_proj.weight.data, mlp.gate_proj.weight.data = mlp.gate_proj.weight.data, mlp.up_proj.weight.data
+
+
+@action(BETWEEN_STEPS)
 def average(script):
     parameters = [parameter.detach() for parameter in script.model.parameters()]
     shadow = script.kept.setdefault("average", [(parameter * 0.9).clone() for parameter in parameters])
@@ -205,6 +211,11 @@ def replace_moment(script, parameter, state):
 
 
 @on_state
+def replace_moment_data(script, parameter, state):
+    state["exp_avg"].data = state["exp_avg"].data / 2
+
+
+@on_state
 def use_moment(script, parameter, state):
     parameter.data.add_(state["exp_avg"])
 
@@ -230,6 +241,11 @@ def scale_gradient(script, parameter):
 @on_gradient
 def replace_gradient(script, parameter):
     parameter.grad = parameter.grad * 0.1 + parameter.detach() * 0.01
+
+
+@on_gradient
+def replace_gradient_data(script, parameter):
+    parameter.grad.data = parameter.grad.data * (script.noise() > 0)
 
 
 @on_gradient

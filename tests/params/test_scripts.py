@@ -14,7 +14,7 @@ from trl import BEMACallback
 
 from colo_plugin import ColoPlugin, gathered
 from colo_plugin.comm.group import Group
-from tests.oracle import LAYOUTS, Oracle, each_layout
+from tests.oracle import Oracle, each_layout
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_same_updates, saved_weights, train
 
@@ -247,7 +247,69 @@ def test_inside_gathered_the_model_runs_with_the_edits_and_one_ranks_edit_reache
         optimizer.step()
         return inside, weights_of(model)
 
-    assert_like_torch(script, 2, SPLIT[:3])
+    assert_like_torch(script, 2, [*SPLIT, {}])
+
+
+def test_save_state_inside_gathered_keeps_the_optimizer(tmp_path):
+    def run():
+        accelerator, model = Accelerator(cpu=True, plugins=[ColoPlugin(zero_stage=3)]), SHALLOW.model()
+        model, optimizer = accelerator.prepare(model, adam(model))
+        accelerator.backward(loss_of(model))
+        optimizer.step()
+        with gathered(model):
+            accelerator.save_state(tmp_path / "state")
+        moment = optimizer.state[model.lm_head.weight]["exp_avg"].clone()
+        optimizer.state.clear()
+        accelerator.load_state(tmp_path / "state")
+        assert torch.equal(optimizer.state[model.lm_head.weight]["exp_avg"], moment)
+
+    on_ranks(2, run)
+
+
+def test_step_hooks_see_the_models_own_parameters_before_and_after_the_whole_update():
+    def script(layout):
+        norms = []
+
+        def hooked(model):
+            optimizer, parameters = adam(model), list(model.parameters())
+            optimizer.register_step_pre_hook(lambda *_: norms.append(nn.utils.clip_grad_norm_(parameters, 0.1)))
+            optimizer.register_step_post_hook(lambda *_: norms.extend(each.detach().norm() for each in parameters))
+            return optimizer
+
+        model, optimizer, backward = prepare(layout, hooked)
+        backward(loss_of(model))
+        optimizer.step()
+        return norms, weights_of(model)
+
+    assert_like_torch(script, 2, SPLIT)
+
+
+def test_half_precision_hides_its_loss_scale_and_keeps_hooks_edits_and_precise_state():
+    def script(layout, dtype):
+        model, optimizer, backward = prepare(layout, adam, SHALLOW.model().to(dtype))
+        weight, seen = model.lm_head.weight, []
+
+        def freeze_rows(grad):
+            seen.append(grad.float().norm())
+            grad[:30] = 0
+
+        weight.register_hook(freeze_rows)
+        backward(loss_of(model) / 64)
+        assert not weight.grad.abs().mul(torch.arange(67).view(-1, 1) < 30).any()
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).float())
+        optimizer.step()
+        moment = optimizer.state[weight]["exp_avg_sq"].clone()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        optimizer.zero_grad()
+        assert torch.equal(optimizer.state[weight]["exp_avg_sq"].float(), moment.float())
+        return seen
+
+    def run():
+        want = script(None, torch.float32)
+        for layout, dtype in [({}, torch.float16), (SPLIT[3], torch.float16), (SPLIT[2], torch.bfloat16)]:
+            torch.testing.assert_close(script(layout, dtype), want, rtol=0.03, atol=0)
+
+    on_ranks(2, run)
 
 
 def test_a_share_is_never_saved_or_assigned_as_the_whole():
@@ -268,15 +330,14 @@ def test_a_share_is_never_saved_or_assigned_as_the_whole():
     on_ranks(2, run)
 
 
-@pytest.mark.parametrize("step", [1, 3], ids=["before a step", "before the save"])
-def test_an_edit_on_the_main_process_alone_is_refused(step):
+@pytest.mark.parametrize(("step", "plugin"), [(1, SPLIT[0]), (3, SPLIT[2]), (1, SPLIT[3])], ids=str)
+def test_an_edit_on_the_main_process_alone_is_refused_at_the_next_step_or_save(step, plugin):
     def edit(args, state, *_, model, **__):
         if state.is_world_process_zero and state.global_step == step:
             model.lm_head.weight.data.zero_()
 
     job = replace(SHALLOW, options=dict(callbacks=[callback(on_step_end=edit)]))
-    num_ranks, plugin = LAYOUTS["tp" if step == 1 else "zero3"]
-    assert_fails_everywhere(job, num_ranks, "lm_head.weight", "some ranks only", **plugin)
+    assert_fails_everywhere(job, 2, "lm_head.weight", "some ranks only", **plugin)
 
 
 def test_a_run_that_thawed_a_layer_resumes(tmp_path):

@@ -8,7 +8,6 @@ from typing import Any
 from colo_plugin.config import refuse
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.session import Session
-from colo_plugin.params.parameter import managed_param_of
 
 MOVED_ON = (
     "Since its optimizer was prepared, the model was gathered or restructured, taken over by another Trainer or "
@@ -19,7 +18,8 @@ MOVED_ON = (
 def is_stale(optimizer: ColoOptimizer) -> bool:
     """Whether its model has been gathered since it was prepared."""
     bindings = optimizer.sharded.state.bindings
-    return any(managed_param_of(parameter) is not binding.slice.param for parameter, binding in bindings.items())
+    find = optimizer.sharded.gradients.find
+    return any(find(parameter) is not binding.slice.param for parameter, binding in bindings.items())
 
 
 def check_steps(optimizer: ColoOptimizer, session: Session) -> None:

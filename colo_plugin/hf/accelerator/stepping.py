@@ -29,10 +29,10 @@ class ColoOptimizer(AcceleratedOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
-        if closure is not None and not self.sharded.is_split and not self.sharded.gradients.loss_scale:
+        if closure is not None and self.sharded.may_repeat_closure:
             return self.sharded.step_with_closure(closure)
         with torch.enable_grad():
-            loss = closure() if closure else None  # an elementwise optimizer calls it once, before its step
+            loss = closure() if closure else None
         self.was_skipped = not self.sharded.step()
         return loss
 
