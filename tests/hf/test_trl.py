@@ -158,7 +158,9 @@ def test_scores_precomputed_with_the_policy_come_from_the_sharded_model(tmp_path
         args = DPOConfig(str(tmp_path), use_cpu=True, bf16=False, precompute_ref_log_probs=True)
         rows = load_from_disk(tmp_path / str(len(extra)))
         trainer = DPOTrainer(base, args=args, train_dataset=rows, processing_class=make_tokenizer(), **extra)
-        assert args.model_init_kwargs == ({"device_map": None} if extra and args.world_size == 1 else None)
+        assert args.model_init_kwargs == (
+            {"device_map": None} if extra and not torch.distributed.is_initialized() else None
+        )
         return list(trainer.train_dataset["ref_chosen_logps"]), len(trainer.model.lm_head.weight)
 
     base = base_folder().name
