@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -37,9 +36,10 @@ def _acquire(path: Path, mode: int) -> IO[bytes]:
         with suppress(FileNotFoundError), path.open("a+b") as file:
             try:
                 fcntl.flock(file, mode)
-            except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # as on Lustre, by default
-                    raise
+            except BlockingIOError:
+                raise
+            except OSError:  # no locks, as on Lustre by default; each file system has its own code for that
+                pass
             if _is_at(file, path):  # its last holder may have removed it meanwhile
                 return os.fdopen(os.dup(file.fileno()), "a+b")
 

@@ -28,6 +28,7 @@ HOOKED = (
     "[colo] A forward hook watches a layer of an early pipeline stage. What it collects stays on that stage, so a loss "
     "goes without it even if it is detached or frozen. For a loss, read output_hidden_states=True."
 )
+ONLY_USED = "Hook, or keep values from, only the layers that the loss uses, and put those on the last stage."
 logger = logging.getLogger("colo_plugin")
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 
@@ -49,6 +50,8 @@ class Audit:
         self.is_unverified = False
         self.has_custom_layers = False
         self.has_warned = False
+        self.failure = ""  # of the loss function, on an early stage that keeps values
+        self.has_warned_of_failure = False
 
     def restart(self) -> None:
         """Dummy values would reach the last rank's logs, so the libraries' own layers are trusted there."""
@@ -110,12 +113,13 @@ class Audit:
             if (is_held or any(trail.is_hooked for trail in own)) and not any(trail.is_inspected for trail in own):
                 self.is_unverified = True
                 for failure in filter(None, (trail.failure for trail in own)):
-                    self.note(f"The loss function fails on a stage that keeps values from its layers ({failure}).")
+                    self.failure = f"The loss function fails on a stage that keeps values from its layers ({failure})."
 
     def conclude(self, group: Group) -> None:
         """Every rank of `group` calls it, and all raise if any has found a problem."""
         flags = [bool(self.problem), self.is_unverified, self.has_side_route]
         problem, self.problem = self.problem, ""
+        failure, self.failure = self.failure, ""
         self.is_unverified = self.has_side_route = False
         has_problem, is_unverified, has_side_route = group.all_reduce_max(flags, "what the loss uses")
         if has_side_route and not self.had_side_route:
@@ -124,4 +128,10 @@ class Audit:
         if has_problem:
             refuse([f"{next(filter(None, group.all_gather_object(problem, 'what the loss uses')))} {FIX}"])
         if is_unverified and has_side_route:
-            refuse([f"The loss has begun to use values that the layers leave behind. {FIX}"])
+            cause = max(group.all_gather_object(failure, "what the loss uses"))
+            refuse([f"{cause or 'The loss has begun to use values that the layers leave behind.'} {ONLY_USED} {FIX}"])
+        if failure and not self.has_warned_of_failure:
+            self.has_warned_of_failure = True
+            logger.warning(
+                f"[colo] {failure} The loss goes without them, which is right if they are only logged. {ONLY_USED}"
+            )

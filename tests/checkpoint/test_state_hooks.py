@@ -159,7 +159,15 @@ def test_where_nothing_is_split_the_main_process_may_save_alone_or_first(tmp_pat
         accelerator.load_state(tmp_path / "alone")
         step(accelerator, model, optimizer, seed=1)
         torch.testing.assert_close(weights_of(accelerator, model), want, rtol=0, atol=0)
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path / "best")
+        accelerator.save_state(tmp_path / "last")
+        accelerator.save_state(tmp_path / f"own_{accelerator.process_index}")
+        while accelerator.is_main_process and not (tmp_path / "slow/random_states_1.pkl").exists():
+            time.sleep(0.01)
+        accelerator.save_state(tmp_path / "slow")
 
     monkeypatch.setattr(attendance, "SECONDS_TO_ARRIVE", 0.05)
     on_ranks(2, run)
-    assert len(list(tmp_path.glob("late/random_states_*.pkl"))) == 2
+    for name, count in {"late": 2, "best": 1, "last": 2, "own_0": 1, "own_1": 1, "slow": 2}.items():
+        assert len(list(tmp_path.glob(f"{name}/random_states_*.pkl"))) == count, name

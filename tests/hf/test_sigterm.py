@@ -102,6 +102,22 @@ def test_a_loop_finishes_its_step_on_all_ranks_and_resumes_bit_for_bit(tmp_path)
     on_ranks(2, run)
 
 
+def test_a_plain_loop_stops_on_all_pipeline_stages(tmp_path):
+    def run():
+        accelerator = Accelerator(cpu=True, project_dir=str(tmp_path), plugins=[ColoPlugin(pp_degree=2)])
+        model = replace(JOB, config=DECODER).model()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        with pytest.raises(SystemExit, match="143"):
+            for step in range(3):
+                accelerator.backward(model(**pad(JOB.rows[:2])).loss)
+                if step == 1:
+                    signal.raise_signal(signal.SIGTERM)
+                optimizer.step()
+
+    on_ranks(2, run)
+    assert os.listdir(tmp_path) == ["sigterm-state"]
+
+
 def test_a_loop_keeps_its_own_handler_and_its_own_folders(tmp_path):
     def run():
         accelerator, _ = loop(dict(zero_stage=1))

@@ -1,5 +1,8 @@
 """Values that leave a layer by another route than its output: refused in a loss, and harmless in a log."""
 
+import logging
+from logging.handlers import BufferingHandler
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -7,6 +10,7 @@ from torch import nn
 from transformers import LlamaConfig, PreTrainedModel
 
 from colo_plugin import ColoPlugin
+from colo_plugin.pipeline.audit import HOOKED
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import DECODER, VOCABULARY, pad, token_rows
 
@@ -130,6 +134,7 @@ def test_a_side_loss_that_begins_later_is_refused_then():
 
 def test_logged_values_and_the_last_stages_own_side_losses_train_as_in_one_process():
     def check(plugin):
+        logging.getLogger("colo_plugin").addHandler(log := BufferingHandler(100))
         run = Run(plugin)
         norms = [run.step() for _ in range(3)]
         num_losses = run.num_losses
@@ -138,6 +143,8 @@ def test_logged_values_and_the_last_stages_own_side_losses_train_as_in_one_proce
             run.model.layers[1].mix.register_forward_hook(lambda _, args, output: None)
         own = in_attribute(run.model, 4)
         norms += [run.step() for _ in range(2)]
+        is_watched = plugin["pp_degree"] > 1 and run.accelerator.is_main_process
+        assert [record.getMessage() for record in log.buffer].count(HOOKED) == is_watched
         run.extra = lambda output: own(output) + torch.as_tensor(run.model.layers[0].extra).detach()
         return norms + [run.step() for _ in range(2)], num_losses
 
@@ -155,3 +162,20 @@ def test_a_loss_function_that_misses_a_value_is_told_why():
 
     with pytest.raises(RanksFailed, match="only the last pipeline stage's layers"):
         on_ranks(2, check)
+
+
+def test_hooks_on_every_layer_may_log_the_last_ones_value_and_a_loss_is_told_to_hook_fewer():
+    def check():
+        logging.getLogger("colo_plugin").addHandler(log := BufferingHandler(100))
+        run, seen = Run(dict(pp_degree=2)), {}
+        for index, layer in enumerate(run.model.layers):
+            layer.mix.register_forward_hook(lambda _, args, output, index=index: seen.update({index: output}))
+        run.extra = lambda output: seen[5].mean().item()
+        want = Run(dict(pp_degree=2))
+        torch.testing.assert_close([run.step(), run.step()], [want.step(), want.step()])
+        run.extra = lambda output: seen[5].mean()
+        with pytest.raises(ValueError, match=r"KeyError.*only the layers that the loss uses"):
+            run.step()
+        return sum("KeyError" in record.getMessage() for record in log.buffer)
+
+    assert on_ranks(2, check) == [1, 0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import random
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from colo_plugin.comm.group import Group
+from colo_plugin.comm.pickling import pickled
 from colo_plugin.hf.accelerator.data_check import check_first_batch, digest_of, stream_of
 from colo_plugin.hf.accelerator.streams import rows_if_short
 from colo_plugin.params.rng import RngFork
@@ -38,9 +40,8 @@ class SharedBatches:
         batch = next(self.batches)
         if self.replica.size == 1:
             return batch
-        shared = self.replica.broadcast_object(
-            None if self.replica.index else send_to_device(batch, "cpu"), "the next batch"
-        )
+        packed = self.replica.broadcast_object(b"" if self.replica.index else pickled(batch), "the next batch")
+        shared = pickle.loads(packed) if self.replica.index else batch
         if self.stream is not None:
             stream, self.stream = self.stream, None
             check_first_batch(stream, digest_of(batch) == digest_of(shared), self.replica)

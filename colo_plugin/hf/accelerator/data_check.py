@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import itertools
+import logging
 import random
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,8 +20,11 @@ from colo_plugin.comm.dims import BATCH, ParallelDims
 from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.config import refuse
+from colo_plugin.hf.accelerator.peeking import stored_row, throwaway_copy
 
+logger = logging.getLogger("colo_plugin")
 _NUM_INDICES = 64
+_MAX_ROWS_TO_COUNT = 100_000
 _SHARD_BY_REPLICA = (
     "The ranks of one replica share each batch, so the rows of all but its first rank would be dropped. Give them the "
     "same data, shuffled with the same seed. To shard it yourself, count replicas: use accelerator.num_processes and "
@@ -70,20 +74,28 @@ def _difference(facts: Sequence[Mapping[str, Any]], members: Sequence[int]) -> s
     return ""
 
 
-def check_loader(loader: Any, mesh: ParallelMesh, schedule: Mapping[str, Any]) -> None:
+def check_loader(loader: Any, mesh: ParallelMesh, schedule: Mapping[str, Any], only_warns: bool = False) -> None:
     """`loader` may be prepared or not. Every rank calls it."""
     if mesh.world.size > 1:
         facts = mesh.world.all_gather_object(_facts_of(loader, schedule), "the check of a data loader")
-        refuse(problems_of(facts, mesh.dims))
+        problems = problems_of(facts, mesh.dims)
+        if not only_warns:
+            refuse(problems)
+        elif problems and mesh.world.index == 0:
+            logger.warning(f"[colo] This loader's results may be wrong. {' '.join(problems)}")
 
 
 def check_first_batch(stream: Any, is_same: bool, replica: Group) -> None:
     """A stream is not read ahead of time, which may consume it. Its batches may also differ by a random collator."""
     if replica.any(not is_same, "a stream's first batch"):
-        row = _if_repeatable(lambda: next(iter(stream)))
+        row = _if_repeatable(lambda: next(iter(throwaway_copy(stream, {}))))
         rows = replica.all_gather_object({"the rows of their stream": row}, "a stream's first row")
         if found := _difference(dict(zip(replica.ranks, rows, strict=True)), replica.ranks):  # type: ignore[arg-type]
             refuse([f"{found} {_SHARD_BY_REPLICA}"])
+        if row is None and replica.index == 0:
+            logger.warning(
+                f"[colo] A stream's first batch differs between ranks, by chance or by sharding. {_SHARD_BY_REPLICA}"
+            )
 
 
 def source_of(loader: Any) -> Any:
@@ -110,8 +122,9 @@ def _facts_of(loader: Any, schedule: Mapping[str, Any]) -> Facts:
         data["their shard of the stream"] = split.rank if split else "all"
         return Facts(data, schedule, source is not loader, split.world_size if split else 1)
     if num_rows:
-        data["their rows"] = _if_repeatable(lambda: [dataset[index] for index in (0, num_rows // 2, num_rows - 1)])
-    sampler: Any = source.batch_sampler or source.sampler
+        places = (0, num_rows // 2, num_rows - 1)
+        data["their rows"] = _if_repeatable(lambda: [stored_row(dataset, index) for index in places])
+    sampler: Any = source.sampler if source.batch_sampler is None else source.batch_sampler
     if type(sampler) is BatchSampler:
         sampler = sampler.sampler
     data["the rows that their sampler takes"] = _digest_of_share(sampler, dataset, num_rows or 0)
@@ -129,26 +142,32 @@ def _length(sized: Any) -> int | None:
 
 def _digest_of_share(sampler: Any, dataset: Any, num_rows: int) -> bytes | None:
     """`None` for a sampler that takes about all the rows, since then none is dropped in any order."""
-    length = _length(sampler) or 0
-    if length >= num_rows:
+    length = _length(sampler)
+    if (num_rows > _MAX_ROWS_TO_COUNT) if length is None else (length >= num_rows):
         return None
 
     def first_indices() -> list[Any]:
-        indices = list(itertools.islice(copy.deepcopy(sampler, {id(dataset): dataset}), _NUM_INDICES))
-        num_taken = length * sum(_length(batch) or 1 for batch in indices) / len(indices)
-        return [] if num_taken > 0.75 * num_rows else indices
+        own = throwaway_copy(sampler, {id(dataset): range(num_rows)})
+        if length is None:  # it may never end
+            flat = (index for item in own for index in (item if isinstance(item, list | tuple) else [item]))
+            indices = list(map(int, itertools.islice(flat, max(4 * num_rows, _NUM_INDICES))))
+            num_taken = float(len(set(indices)))
+        else:
+            indices = list(itertools.islice(own, _NUM_INDICES))
+            num_taken = length * sum(_length(batch) or 1 for batch in indices) / len(indices)
+        return [] if num_taken > 0.75 * num_rows else indices[:_NUM_INDICES]
 
     return _if_repeatable(first_indices)
 
 
 def _if_repeatable(read: Callable[[], Any]) -> bytes | None:
-    """A digest of what `read` gives, unless it fails or draws from a random generator of its own."""
+    """A digest of what `read` gives, unless it fails or gives something else each time."""
     digests = set()
     for _ in range(2):
         with _same_random_numbers():
             try:
                 digests.add(digest_of(read()))
-            except Exception:  # the script's own code, which the loop will run again
+            except Exception:  # it cannot be read safely, or it is the script's own code, which the loop will run again
                 return None
     return digests.pop() if len(digests) == 1 else None
 
@@ -175,7 +194,7 @@ def _plain(value: Any) -> Any:
     """Objects of other types count as equal, since their text may hold an address."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return value.reshape(-1)[:: max(int(np.prod(value.shape)) // 4096, 1)].tolist()
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | UserDict):
         return {key: _plain(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))

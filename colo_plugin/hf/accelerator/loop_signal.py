@@ -104,14 +104,16 @@ class LoopSignal:
                 loader.state_dict = position.copy  # it has given the next step's batch by now
             self._stop(accelerator)
 
-        def stop_if_training(*_: Any) -> None:
+        def stop_if_training(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if torch.is_grad_enabled():  # an evaluation may run on one rank, or on swapped weights
                 stop()
+            return call(*args, **kwargs)
 
         for name in ("accumulate", "pipeline_step"):
             patches.wrap(accelerator, name, stop)
         for module in {module for model in accelerator.colo.models for module in model.modules()}:
-            patches.on_undo(module.register_forward_pre_hook(stop_if_training, prepend=True).remove)
+            # Not a hook, which would run on the first pipeline stage while the others wait for its output.
+            patches.wrap(module, "_call_impl", stop_if_training)
 
     def _choose_save(self, accelerator: Any) -> Callable[[], Any] | None:
         """Never into one of the script's own folders, whose name or other files may say which step it holds."""

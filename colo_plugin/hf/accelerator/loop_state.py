@@ -24,10 +24,11 @@ from colo_plugin.params.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
 # What an earlier save, by the plugin or by stock accelerate, may have left in the same folder.
-_STATE_FILES = (
+_SHARED_FILES = (
     r"colo_optimizer(-\d+\.safetensors|\.json)|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|random_states_\d+\.pkl|optimizer(_\d)?\.bin|model_\d\.safetensors"
+    r"|optimizer(_\d)?\.bin|model_\d\.safetensors"
 )
+_STATE_FILES = rf"{_SHARED_FILES}|random_states_\d+\.pkl"
 
 
 @contextmanager
@@ -63,7 +64,8 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
     attendance = None
     if engine and mesh.world.size > 1 and mesh.replica.size == 1 and engine.store.zero_stage == 0:
-        attendance = Attendance(mesh, engine.context.state.num_updates)
+        name = "" if project.automatic_checkpoint_naming else os.path.abspath(output_dir or "")
+        attendance = Attendance(mesh, engine.context.state.num_updates, name)
     is_together = attendance is None or attendance.is_complete()
     if is_together:
         mesh.world.require_all("save_state")
@@ -74,6 +76,8 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
         _write_checkpoint(accelerator, folder, save_the_rest, mesh.world)
     elif mesh.world.index == 0:
         _write_alone(accelerator, folder, save_the_rest, attendance)
+    elif attendance.have_others_left:
+        _write_own_part(accelerator, folder, save_the_rest, Group.alone())
     else:
         _write_late(accelerator, folder, save_the_rest, attendance)
     accelerator.colo_signal.saved_to = folder.resolve()
@@ -82,8 +86,11 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
 
 def _write_alone(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], attendance: Attendance) -> None:
     written = ""
+    attendance.announce_start()
     try:
-        _write_checkpoint(accelerator, folder, save_the_rest, Group.alone())
+        if attendance.have_others_left:  # they may be about to make it, and it must then not be replaced
+            folder.mkdir(parents=True, exist_ok=True)
+        _write_checkpoint(accelerator, folder, save_the_rest, Group.alone(), attendance.have_others_left)
         written = os.fspath(folder)
     finally:
         attendance.announce_folder(written)
@@ -118,15 +125,18 @@ def _write_own_part(
     return left
 
 
-def _write_checkpoint(accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group) -> None:
+def _write_checkpoint(
+    accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group, has_others_files: bool = False
+) -> None:
     project, optimizers = accelerator.project_configuration, _optimizers(accelerator)
     is_automatic = project.automatic_checkpoint_naming
     if world.index == 0 and len(_models(accelerator)) < len(accelerator._models):
         logger.warning(f"[colo] {folder} leaves out a model that was gathered since it was prepared. Prepare it again.")
     exists = world.broadcast_object(folder.exists(), "the checkpoint's folder")
-    if exists and is_automatic:
+    if exists and is_automatic and not has_others_files:
         raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
-    with folders.staged_within(folder, _STATE_FILES, world) if exists else folders.staged(folder, world) as draft:
+    stale = _SHARED_FILES if has_others_files else _STATE_FILES
+    with folders.staged_within(folder, stale, world) if exists else folders.staged(folder, world) as draft:
         left = _write_own_part(accelerator, draft, save_the_rest, world)
         state_models.save(_models(accelerator), left, draft, world)
         position = {

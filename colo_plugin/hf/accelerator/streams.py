@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from accelerate.utils import find_batch_size
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from colo_plugin.comm.group import Group
+from colo_plugin.comm.pickling import pickled
 
 Hand = tuple[Any, int | None]  # a batch, and how many of its rows count if the stream ends with it. `None` is all.
 
@@ -53,8 +55,9 @@ class DealtStream(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         replicas = self.replicas
         rounds = rounds_of(self.loader, replicas.size) if replicas.index == 0 else iter(())
-        while hand := replicas.scatter_object(next(rounds, None), "a stream's next batches"):
-            batch, self.rows_that_count = hand
+        packed = (list(map(pickled, hands)) for hands in rounds)
+        while hand := replicas.scatter_object(next(packed, None), "a stream's next batches"):
+            batch, self.rows_that_count = pickle.loads(hand)
             yield from [batch] * ((self.loader.batch_size or 1) * replicas.size)
 
     def set_epoch(self, epoch: int) -> None:

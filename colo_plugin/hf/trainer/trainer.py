@@ -183,7 +183,7 @@ class ColoTrainer(Runs, Trainer):
     ) -> Any:
         mesh = self.colo.ensure_mesh()
         mesh.world.require_all("evaluate or predict")
-        check_loader(dataloader, mesh, {})
+        check_loader(dataloader, mesh, {}, only_warns=self.state.global_step > 0)  # a refusal would lose the training
         WorldCalls.stop_any()
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
         engine = self.colo.ensure_engine()
