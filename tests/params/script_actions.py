@@ -1,11 +1,11 @@
 """What scripts do to parameters, gradients and optimizer state. Each runs alike on a plain and on a sharded model."""
 
-import copy
 import random
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from colo_plugin import gathered
 
@@ -39,6 +39,11 @@ class Script:
 
     def read(self, value):
         self.readings.append(value.item() if torch.is_tensor(value) else float(value))
+
+
+def cloned(state):
+    """The virtual GPU cannot deep-copy a tensor."""
+    return tree_map_only(torch.Tensor, torch.clone, state)
 
 
 def action(kinds):
@@ -138,7 +143,7 @@ def rewind(script):
     if "state_dict" in script.kept:
         script.model.load_state_dict(script.kept.pop("state_dict"))
     else:
-        script.kept["state_dict"] = copy.deepcopy(script.model.state_dict())
+        script.kept["state_dict"] = cloned(script.model.state_dict())
 
 
 @action(BETWEEN_STEPS)
@@ -230,7 +235,7 @@ def rewind_optimizer(script):
     if "optimizer" in script.kept:
         script.optimizer.load_state_dict(script.kept.pop("optimizer"))
     else:
-        script.kept["optimizer"] = copy.deepcopy(script.optimizer.state_dict())
+        script.kept["optimizer"] = cloned(script.optimizer.state_dict())
 
 
 @on_gradient
