@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from colo_plugin.engine.engine import Engine
-from colo_plugin.params.parameter import params_within
+from colo_plugin.params.module_view import params_within
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_within, lineage
 

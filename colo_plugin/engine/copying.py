@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from colo_plugin.engine.model import ShardedModel
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.slots import without_wrappers
 from colo_plugin.tensor.flat_shard import FlatShard
 

@@ -75,7 +75,7 @@ class Engine:
 
     @property
     def holds_whole_weights(self) -> bool:
-        is_all_lent = bool(self.store.lent) and self.store.lent.issuperset(self.gradients.params)
+        is_all_lent = bool(self.store.weights.lent) and self.store.weights.lent.issuperset(self.gradients.params)
         return is_all_lent or (self.mesh.replica.size == 1 and self.store.zero_stage < 3)
 
     def storage_of(self, spec: ParamSpec) -> ParamStore | None:

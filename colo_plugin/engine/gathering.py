@@ -131,7 +131,7 @@ class _Loan:
             self.other.register_hook(_refuse_gradient)
         self.fingerprints = (fingerprint(whole), fingerprint(self.other.grad))
         exchange(public, self.other)
-        store.lent.add(param)
+        store.weights.lent.add(param)
 
     def changes(self) -> tuple[bool, bool]:
         public = self.param.public
@@ -139,14 +139,14 @@ class _Loan:
 
     def end(self) -> None:
         param, public = self.param, self.param.public
-        self.store.lent.discard(param)
+        self.store.weights.lent.discard(param)
         exchange(public, self.other)
         public.requires_grad_(self.other.requires_grad)
         for hooks, name in zip((param.hooks, param.post_accumulate_hooks), HOOK_DICTS, strict=True):
             added = getattr(self.other, name) or {}
             hooks.update({key: hook for key, hook in added.items() if hook is not _refuse_gradient})
         if _is_same_kind(self.other, param):
-            self.store.take_in(param, self.other.detach())
+            self.store.weights.take_in(param, self.other.detach())
         if self.is_grad_changed:
             public.grad = self.new_grad
 

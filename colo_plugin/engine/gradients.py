@@ -59,7 +59,7 @@ class Gradients:
             self.hides_scale = True
 
     def find(self, parameter: torch.Tensor) -> ManagedParam | None:
-        lent = (param for param in self.store.lent if param.public is parameter)
+        lent = (param for param in self.store.weights.lent if param.public is parameter)
         param = managed_param_of(parameter) or next(lent, None)
         return param if param is not None and param.context is self.store.context else None
 

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from colo_plugin.engine.engine import Engine
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, lineage
 from colo_plugin.tensor.flat_shard import FlatShard, Values, elements_for

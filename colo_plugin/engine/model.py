@@ -14,7 +14,8 @@ from colo_plugin.checkpoint.gather import Gatherer
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.engine.engine import Engine
 from colo_plugin.params.adoption import release
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.params.structure import ModelStructure
@@ -56,11 +57,11 @@ class ShardedModel:
         with torch.no_grad(), engine.device.on_host():
             for name, param in self.named_params().items():
                 if name in values and param.storage is not None:
-                    engine.store.load(param, values[name])
+                    engine.store.weights.load(param, values[name])
             for name, buffer in self.root.named_buffers(remove_duplicate=False):
                 if name in values:
                     buffer.copy_(realize(values[name]))
-            engine.store.refresh(self.params)
+            engine.store.weights.refresh(self.params)
 
     def named_params(self) -> dict[str, ManagedParam]:
         """A tied one has several names."""
@@ -83,7 +84,7 @@ class ShardedModel:
 
     @contextmanager
     def _gathering_values(self, group: Group) -> Iterator[Callable[[ParamSpec], torch.Tensor] | None]:
-        if self.engine.store.lent.issuperset(self.params):  # inside `gathered`, where one rank may come alone
+        if self.engine.store.weights.lent.issuperset(self.params):  # inside `gathered`, where one rank may come alone
             lent = {param.spec.name: param.public.detach() for param in self.params}
             with group.failing_together("saving the model"), self.engine.device.on_host():
                 yield None if group.index else lambda spec: _on_host_later(lent[spec.name])
@@ -125,7 +126,7 @@ class ShardedModel:
 
     def unshard(self) -> None:
         """Undo everything. Every rank ends with the whole model in host memory, in the same `Parameter` objects."""
-        if not self.engine.store.lent.isdisjoint(self.params):
+        if not self.engine.store.weights.lent.isdisjoint(self.params):
             raise RuntimeError("A model cannot be gathered for good, or sharded anew, inside gathered(). End it first.")
         wholes = self._wholes_on_host()
         held = {module: dict(module._parameters.items()) for module in self.structure.modules.values()}

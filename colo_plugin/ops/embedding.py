@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from colo_plugin.comm.group import world_rank
 from colo_plugin.ops.mappings import ReduceFromTPRegion
-from colo_plugin.params.parameter import ManagedParam, Reader
+from colo_plugin.params.module_view import Reader
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.deferred import Deferred
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from colo_plugin.ops.mappings import sequence_shard_of
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.structure import is_transposed
 from colo_plugin.tensor.layout import TensorLayout
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from colo_plugin.ops.linear import LocalLinear
 from colo_plugin.ops.logits import Head
-from colo_plugin.params.parameter import ParameterView, params_of
+from colo_plugin.params.module_view import ParameterView, params_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, replace_forward
 from colo_plugin.params.structure import ModelStructure

@@ -13,7 +13,8 @@ from torch import nn
 from colo_plugin.comm.dims import Axes
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.heap import trim_heap
-from colo_plugin.params.parameter import ManagedParam, Owner, ParameterView, Reader, Storage
+from colo_plugin.params.module_view import ParameterView, Reader
+from colo_plugin.params.parameter import ManagedParam, Owner, Storage
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.public import LINK, NATIVE, Leaf, ShardedParameter, exchange, whole_class

@@ -23,11 +23,13 @@ from colo_plugin.tensor.operations import (
     ELEMENTWISE,
     METADATA,
     RANDOM_LIKE,
+    for_each,
     is_in_place,
     operation_name,
 )
 from colo_plugin.tensor.reductions import find_reduction, reduce_whole
 from colo_plugin.tensor.share import Share
+from colo_plugin.tensor.share_autograd import NoGradient, ReadShare
 from colo_plugin.tensor.transfer import take
 
 logger = logging.getLogger("colo_plugin")
@@ -92,7 +94,7 @@ class FlatShard(ColoTensor):
         """In the graph, if this tensor is."""
         flat = self.elements.read()
         if self.requires_grad and torch.is_grad_enabled() and not flat.requires_grad:
-            return _ReadShare.apply(self, flat)
+            return ReadShare.apply(self, flat, self.share, self._shows_its_block)
         return flat
 
     @property
@@ -108,7 +110,7 @@ class FlatShard(ColoTensor):
         """Every rank calls it. It may be a view."""
         share, flat = self.share, self._flat()
         whole = share.gather(flat)
-        return _NoGradient.apply(flat, whole, share) if flat.requires_grad and not share.is_read_alone else whole
+        return NoGradient.apply(flat, whole, share) if flat.requires_grad and not share.is_read_alone else whole
 
     def _as_block(self) -> ColoTensor:
         if self.share.slicing is None and not self.placed.is_whole and self._shows_its_block:
@@ -164,7 +166,7 @@ class FlatShard(ColoTensor):
             with _plain():
                 return func(*args, **kwargs)
         if name.startswith("foreach_"):
-            return _for_each(func, name.removeprefix("foreach_"), args, kwargs)
+            return for_each(func, name.removeprefix("foreach_"), args, kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         first = next(x for x in tensors if isinstance(x, FlatShard))
         is_writing = is_in_place(func) or name == "setitem" or kwargs.get("inplace")
@@ -194,7 +196,7 @@ class FlatShard(ColoTensor):
             like = func(flat.new_ones(2, 2), *args[1:], **kwargs)
             result = reduce_whole(reduction, first.share, flat).to(first.device, like.dtype)
             return (
-                _NoGradient.apply(flat, result, first.share) if first.share.pp_stages and flat.requires_grad else result
+                NoGradient.apply(flat, result, first.share) if first.share.pp_stages and flat.requires_grad else result
             )
         if len(tensors) > 1:
             return _call_on(func, args, kwargs, lambda x: x._if_whole_here(name).to(x.device))
@@ -289,18 +291,6 @@ def _call_on(func: Callable[..., Any], args: Any, kwargs: Any, convert: Callable
     return func(*args, **kwargs)
 
 
-def _for_each(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name)
-    method = getattr(torch.Tensor, name + "_" * is_in_place(func))
-    results = []
-    for index in range(len(args[0])):
-        own = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args]
-        options = {"value": own.pop()} if name in ("addcmul", "addcdiv") and len(own) == 4 else {}
-        options |= {"p" if key == "ord" else key: value for key, value in kwargs.items()}
-        results.append(method(*own, **options))
-    return results
-
-
 def whole_shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.placed.shape if isinstance(tensor, ColoTensor) else tuple(tensor.shape)
 
@@ -339,43 +329,6 @@ def require_same_kind(tensor: torch.Tensor, value: torch.Tensor, shape: Sequence
             f"{whole_shape(value)}. Inside `with colo_plugin.gathered(model):`, a parameter shows its whole shape. "
             "Change a shape or a dtype before the model is prepared, or after colo_plugin.gather_model(model)."
         )
-
-
-class _ReadShare(torch.autograd.Function):
-    """Lets a loss that is built from a parameter, such as a penalty on its norm, reach the parameter's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: FlatShard, flat: torch.Tensor) -> torch.Tensor:
-        ctx.share = tensor.share
-        ctx.is_usable = tensor._shows_its_block
-        ctx.device = tensor.device
-        return flat.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        if not ctx.is_usable:
-            _refuse_gradient(ctx.share)
-        return grad.reshape(ctx.share.block_shape).to(ctx.device), None
-
-
-class _NoGradient(torch.autograd.Function):
-    """A loss that is built from such a result would otherwise train nothing, in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, result: torch.Tensor, share: Share) -> torch.Tensor:
-        ctx.share = share
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> NoReturn:
-        _refuse_gradient(ctx.share)
-
-
-def _refuse_gradient(share: Share) -> NoReturn:
-    raise RuntimeError(
-        f"{share.name} is sharded, so only its use inside the model's forward has a gradient. Add a penalty's "
-        "gradient to `.grad` before the step, or use weight_decay."
-    )
 
 
 def _check_new_data(tensor: torch.Tensor, new: torch.Tensor) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 METADATA = frozenset(
     [
         "shape",
@@ -203,3 +205,16 @@ def operation_name(func: Callable[..., Any]) -> str:
     """`add` for `torch.add`, `add_` and `__add__`; a property's own name for its getter; `set` for any setter."""
     name = getattr(func, "__name__", "")
     return (func.__self__.__name__ if name == "__get__" else name).strip("_")  # type: ignore[attr-defined]
+
+
+def for_each(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a `torch._foreach_` function one tensor at a time."""
+    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(name, name)
+    method = getattr(torch.Tensor, name + "_" * is_in_place(func))
+    results = []
+    for index in range(len(args[0])):
+        own = [arg[index] if isinstance(arg, list | tuple) else arg for arg in args]
+        options = {"value": own.pop()} if name in ("addcmul", "addcdiv") and len(own) == 4 else {}
+        options |= {"p" if key == "ord" else key: value for key, value in kwargs.items()}
+        results.append(method(*own, **options))
+    return results

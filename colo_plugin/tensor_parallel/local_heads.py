@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.params.parameter import LocalView, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import LocalView
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Slot, wrap_forward
 from colo_plugin.tensor_parallel.heads import HeadShare

@@ -26,7 +26,8 @@ from colo_plugin.ops.mappings import (
     reduce_scatter_to_sequence_region,
     sequence_shard_of,
 )
-from colo_plugin.params.parameter import LocalView, ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import LocalView, ManagedParam
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import first_tensor

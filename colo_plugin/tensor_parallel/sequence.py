@@ -18,7 +18,8 @@ from colo_plugin.ops.mappings import (
     gather_from_sequence_region,
     sequence_layout,
 )
-from colo_plugin.params.parameter import ManagedParam, params_within
+from colo_plugin.params.module_view import params_within
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork

@@ -18,7 +18,8 @@ from torch import nn
 
 from colo_plugin.comm.group import world_rank
 from colo_plugin.ops.embedding import Table
-from colo_plugin.params.parameter import ManagedParam, Reader
+from colo_plugin.params.module_view import Reader
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, wrap_forward

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from colo_plugin.params.parameter import params_of
+from colo_plugin.params.module_view import params_of
 from colo_plugin.params.pass_state import is_in_autograd
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, wrap_forward

@@ -9,19 +9,18 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from colo_plugin.comm.dims import GRADIENT
-from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
-from colo_plugin.tensor.layout import cut_block
-from colo_plugin.tensor.on_disk import cheapest_view
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.chunking import ChunkSpec
 from colo_plugin.zero.lending import Loans
 from colo_plugin.zero.lockstep import Lockstep, Remaining, Request
 from colo_plugin.zero.pager import TRAINING, Pager
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
+from colo_plugin.zero.stored_weights import StoredWeights
 from colo_plugin.zero.trace import Unit
 
 
@@ -47,9 +46,9 @@ class ParamStore:
         self.offloads = placement in ("cpu", "auto")
         self.zero_stage = 0  # the highest of any chunk
         self.touched: set[ManagedParam] = set()  # got a gradient in this step, on this rank
-        self.lent: set[ManagedParam] = set()  # the script's parameter is a whole copy, which it may edit
         self._chunks: list[Chunk] = []
         self._chunk_of: dict[ManagedParam, Chunk] = {}
+        self.weights = StoredWeights(device, self._chunks, self._chunk_of)
         self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
         self._lockstep = Lockstep(mesh.group(*GRADIENT), self._chunks)
         self._pager = Pager(device, context, self._lockstep, placement, on_period)
@@ -83,7 +82,7 @@ class ParamStore:
                 self._pager.add(chunk)
             for param in members:
                 self._chunk_of[param] = chunk
-                self.load(param, param.public)
+                self.weights.load(param, param.public)
                 on_loaded(param)
         return dict(units)
 
@@ -115,40 +114,10 @@ class ParamStore:
     # Stored weights
 
     def stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
-        if param in self.lent:
-            self.take_in(param, param.public)
-        return self._stored(param)
-
-    def _stored(self, param: ManagedParam) -> tuple[int, int, torch.Tensor]:
-        if param.displaced is not None:
-            return 0, param.displaced.numel(), param.displaced.view(-1)
-        weights = self._chunk_of[param].weights
-        overlap = weights.overlap(param.spec.name)
-        return overlap.start, overlap.stop, weights.stored[overlap.within]
+        return self.weights.read(param)
 
     def place_of(self, param: ManagedParam) -> Place:
         return self._chunk_of[param].place if param in self._chunk_of else Place.DEVICE
-
-    def load(self, param: ManagedParam, whole: torch.Tensor) -> None:
-        """Take this rank's share of a whole value. Call `refresh` once all are in."""
-        if param in self.lent:
-            param.public.detach().copy_(cheapest_view(whole))
-        self._copy_in(param, whole)
-
-    def _copy_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
-        start, stop, target = self._stored(param)
-        if start < stop:
-            block = cut_block(cheapest_view(whole), param.layout.block(world_rank()))
-            target.copy_(block.reshape(-1)[start:stop])
-
-    def take_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
-        """Take this rank's share of a value that the script has set."""
-        if not param.is_sharded:
-            param.displace(whole.detach().to(self.context.device).contiguous())
-        elif param.storage is not None:
-            param.before_write(is_certain=False)
-            with self.device.on_host():
-                self._copy_in(param, whole)
 
     def before_write(self, param: ManagedParam) -> None:
         if param.spec.is_paged and not self.context.is_running:
@@ -158,33 +127,11 @@ class ParamStore:
     def thaw(self, param: ManagedParam) -> None:
         self._chunk_of[param].thaw()
 
-    def take_edits(self) -> None:
-        """Bring the chunks and the master weights up to date with what the script has assigned or edited."""
-        for param in self.lent:
-            self.take_in(param, param.public)
-        displaced = {param: chunk for param, chunk in self._chunk_of.items() if param.displaced is not None}
-        for param, chunk in displaced.items():
-            assert param.displaced is not None
-            is_in_a_chunk = id(param.displaced.untyped_storage()) in self.device.entries
-            if is_in_a_chunk and param.displaced.data_ptr() != chunk.weights.read(param.spec.name).data_ptr():
-                param.displaced = param.displaced.clone()  # another weight's values, which may be replaced below
-        for param, chunk in displaced.items():
-            _settle(param, chunk.weights.read(param.spec.name))
-        for chunk in self._chunks:
-            chunk.optimizer.take_edits()
-
-    def refresh(self, params: Collection[ManagedParam]) -> None:
-        """These were changed from outside, so their copies and master weights are stale."""
-        for chunk in {self._chunk_of[param] for param in params if param in self._chunk_of}:
-            chunk.weights.reshard()
-            chunk.optimizer.reset_master()
-
     # Forward and backward
 
     def begin_forward(self, activity: Hashable | None, num_tokens: int, length: int) -> None:
         """Passes of one `activity` use the layers in one order. `None` is a training step."""
-        for param in self.lent:
-            self.take_in(param, param.public)
+        self.weights.take_in_lent()
         self._pager.begin(activity or TRAINING, (num_tokens, length))
 
     def begin_backward(self) -> None:
@@ -387,7 +334,7 @@ class ParamStore:
             # The optimizer already holds views of the gradients, so the chunks stay where they are.
             self._pager.make_room(lasting + passing, can_reduce=False, can_move_chunks=False)
         self.device.synchronize()
-        self.take_edits()
+        self.weights.take_edits()
 
     def count_optimizer_state(self) -> None:
         for chunk in self._chunks:
@@ -406,18 +353,6 @@ class ParamStore:
             resident = [chunk for chunk in self._chunks if chunk not in self._unit_of]
             with self.device.on_host():
                 self._pager.settle_places(_resting_bytes(resident))
-
-
-def _settle(param: ManagedParam, stored: torch.Tensor) -> None:
-    """Move assigned values into the chunk. What the script got from `.data` earlier keeps the values that it had."""
-    assert param.displaced is not None
-    if param.displaced.data_ptr() != stored.data_ptr():
-        for reference in param.aliases:
-            if (alias := reference()) is not None and alias.data_ptr() == stored.data_ptr():
-                alias.data = alias.clone()
-        stored.copy_(param.displaced)
-        param.point_at(stored)
-    param.displaced = None
 
 
 def _resting_bytes(chunks: Sequence[Chunk]) -> int:

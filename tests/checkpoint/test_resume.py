@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from colo_plugin.checkpoint.extent import Extent
 from colo_plugin.checkpoint.optimizer_state import INDEX_NAME, MASTER, SavedState
 from colo_plugin.engine.loss_scale import LossScale
+from colo_plugin.engine.optimizer_checkpoint import OptimizerCheckpoint
 from colo_plugin.hf.session import MixedPrecision
 from colo_plugin.tensor.layout import whole_block
 from tests.ranks import on_ranks
@@ -124,7 +125,7 @@ def test_master_weights_and_loss_scale_carry_over_to_another_layout(tmp_path):
         trainer = Job(config=SMALL, edit=lambda m: m.bfloat16(), args=args).make_trainer(tmp_path, num_ranks, plugin)
         trainer.colo.precision = MixedPrecision(None, LossScale(scale=1.0 if resume else 64.0))
         trainer.train(resume_from_checkpoint=resume)
-        trainer.optimizer.sharded.save(tmp_path / f"again-{num_ranks}", {})
+        OptimizerCheckpoint(trainer.optimizer.sharded).save(tmp_path / f"again-{num_ranks}", {})
         return asdict(trainer.colo.engine.gradients.loss_scale)
 
     def whole_state(folder):

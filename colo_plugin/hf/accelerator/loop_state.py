@@ -17,6 +17,7 @@ from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_json, re
 from colo_plugin.checkpoint.optimizer_state import INDEX_NAME
 from colo_plugin.comm.group import Group
 from colo_plugin.engine.model import ShardedModel
+from colo_plugin.engine.optimizer_checkpoint import OptimizerCheckpoint
 from colo_plugin.hf.accelerator import state_models
 from colo_plugin.hf.accelerator.attendance import Attendance
 from colo_plugin.hf.accelerator.optimizers import is_stale
@@ -43,9 +44,9 @@ def _models(accelerator: Any) -> list[ShardedModel]:
     return [accelerator.colo.models[model] for model in accelerator._models if model in accelerator.colo.models]
 
 
-def _optimizers(accelerator: Any) -> list[Any]:
+def _optimizers(accelerator: Any) -> list[OptimizerCheckpoint]:
     """Without those of a model that was gathered since."""
-    return [optimizer.sharded for optimizer in accelerator._optimizers if not is_stale(optimizer)]
+    return [OptimizerCheckpoint(optimizer.sharded) for optimizer in accelerator._optimizers if not is_stale(optimizer)]
 
 
 def _optimizer_folder(folder: Path, number: int) -> Path:
@@ -162,7 +163,7 @@ def _is_from_first_release(folder: Path) -> bool:
     return not (folder / "optimizer.bin").exists()
 
 
-def _load_optimizers(optimizers: list[Any], folder: Path) -> dict[str, Any]:
+def _load_optimizers(optimizers: list[OptimizerCheckpoint], folder: Path) -> dict[str, Any]:
     """Returns what the first one's index says about the run."""
     indexes = []
     for number, optimizer in enumerate(optimizers):

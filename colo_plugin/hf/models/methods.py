@@ -14,7 +14,7 @@ from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.generation import generate
-from colo_plugin.params.parameter import params_within
+from colo_plugin.params.module_view import params_within
 from colo_plugin.params.structure import lineage
 
 # These add, replace or remove modules, so the plan no longer describes the model.
@@ -54,7 +54,7 @@ def _edit_layer(
     sharded: ShardedModel, layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """So `merge_adapter` holds one layer's whole weights at a time."""
-    lent = sharded.engine.store.lent
+    lent = sharded.engine.store.weights.lent
     parameters = [param.public for param in params_within(layer) if param.is_sharded and param not in lent]
     with gathered(parameters):
         return method(*args, **kwargs)

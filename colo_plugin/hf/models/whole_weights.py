@@ -11,7 +11,8 @@ from torch import nn
 from colo_plugin.comm.group import Group
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import prompts
-from colo_plugin.params.parameter import ManagedParam, params_of
+from colo_plugin.params.module_view import params_of
+from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.deferred import realize
 from colo_plugin.tensor.flat_shard import FlatShard
@@ -21,7 +22,7 @@ State = dict[str, torch.Tensor]
 
 def is_lent(sharded: ShardedModel) -> bool:
     """Inside `gathered(model)`, its parameters are plain."""
-    return sharded.engine.store.lent.issuperset(sharded.params)
+    return sharded.engine.store.weights.lent.issuperset(sharded.params)
 
 
 def is_whole_here(sharded: ShardedModel) -> bool:

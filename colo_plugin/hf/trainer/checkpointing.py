@@ -17,6 +17,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from colo_plugin.checkpoint import files, folders
 from colo_plugin.engine.loss_scale import LossScale
+from colo_plugin.engine.optimizer_checkpoint import OptimizerCheckpoint
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.session import Session
 from colo_plugin.params.patches import Patches
@@ -125,7 +126,8 @@ class Checkpointing(Trainer):
         return super()._finalize_training(trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.optimizer.sharded.save(Path(output_dir), {"global_batch": self.get_total_train_batch_size(self.args)})
+        about = {"global_batch": self.get_total_train_batch_size(self.args)}
+        OptimizerCheckpoint(self.optimizer.sharded).save(Path(output_dir), about)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
 
@@ -162,7 +164,7 @@ class Checkpointing(Trainer):
                     "and the data go on, and the optimizer and the learning-rate schedule start afresh."
                 )
             return
-        about = self.optimizer.sharded.load(folder, OPTIMIZER_NAME)
+        about = OptimizerCheckpoint(self.optimizer.sharded).load(folder, OPTIMIZER_NAME)
         self.lr_scheduler.load_state_dict(files.read_torch(folder / SCHEDULER_NAME))
         self._colo_num_saved_ranks = about.get("num_ranks")
         if gradients.loss_scale and (folder / SCALER_NAME).exists():
