@@ -28,6 +28,11 @@ HOOKED = (
     "[colo] A forward hook watches a layer of an early pipeline stage. What it collects stays on that stage, so a loss "
     "goes without it even if it is detached or frozen. For a loss, read output_hidden_states=True."
 )
+MODEL_HOOKED = (
+    "[colo] A forward hook on the model sees its output only on the last pipeline stage. On this rank it is skipped, "
+    'or sees dummy values, so wandb.watch(log="all") logs no weights here. Use tp_degree or zero_stage=3, or read the '
+    "weights in a callback, inside colo_plugin.gathered."
+)
 ONLY_USED = "Hook, or keep values from, only the layers that the loss uses, and put those on the last stage."
 logger = logging.getLogger("colo_plugin")
 _LIBRARIES = ("torch.", "transformers.", "peft.")
@@ -50,6 +55,7 @@ class Audit:
         self.is_unverified = False
         self.has_custom_layers = False
         self.has_warned = False
+        self.has_warned_of_model_hook = False
         self.failure = ""  # of the loss function, on an early stage that keeps values
         self.has_warned_of_failure = False
 
@@ -68,6 +74,12 @@ class Audit:
         for group in peers:
             is_wanted = group.any(is_wanted, "whether to inspect the loss")
         return is_wanted
+
+    def note_model_hook(self, virtual_stage: int) -> None:
+        is_last_rank = (virtual_stage + 1) % self.num_stages == 0
+        if not (is_last_rank or self.has_warned_of_model_hook):
+            self.has_warned_of_model_hook = True
+            logger.warning(MODEL_HOOKED)
 
     def early_weight(self, node: Node) -> str:
         for param in getattr(node, "params", ()):

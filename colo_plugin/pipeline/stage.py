@@ -227,7 +227,8 @@ class Stages:
         if index < own.start:
             return self._before(run, structure, index, is_boundary=index == own.start - 1)
         if index >= own.stop:
-            return run.dummy
+            # Each layer's own tensors, so that the model's output has the same places as on the last stage.
+            return tree_map_only(torch.Tensor, torch.clone, run.dummy)
         if len(run.outgoing) >= run.num_started:
             raise Refusal("The model runs its layers out of order, or more than once in a pass.")
         first_node = next_node()
@@ -252,6 +253,8 @@ class Stages:
         run.outgoing.append({"output": output, "recorded": recorded, "fingerprint": run.fingerprint})
         if run.peers is not None:
             run.trail.is_hooked |= self.is_watched(m for index in own for m in structure.layers[index].modules())
+            if structure.root._forward_hooks and self.is_watched([structure.root]):
+                self.audit.note_model_hook(run.virtual_stage)
             if len(run.outgoing) == 1 and self.audit.wants(run.trail, run.peers):
                 self._go_on(run)
         if len(run.outgoing) == run.num_passes and not run.goes_on:

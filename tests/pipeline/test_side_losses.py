@@ -9,8 +9,8 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import LlamaConfig, PreTrainedModel
 
-from colo_plugin import ColoPlugin
-from colo_plugin.pipeline.audit import HOOKED
+from colo_plugin import ColoPlugin, gathered
+from colo_plugin.pipeline.audit import HOOKED, MODEL_HOOKED
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import DECODER, VOCABULARY, pad, token_rows
 
@@ -116,6 +116,19 @@ def test_a_side_loss_of_any_one_early_layer_stops_every_rank_in_the_first_step(n
     on_ranks(num_ranks, check)
 
 
+@pytest.mark.parametrize("layout", [dict(pp_cuts=[3]), dict(pp_cuts=[2, 4, 5], schedule="interleaved")], ids=str)
+def test_a_plain_loop_trains_with_side_outputs_that_its_loss_leaves_out_or_takes_from_the_last_stage(layout):
+    def check(plugin):
+        run = Run(plugin, is_plain=True)
+        norms = [run.step() for _ in range(2)]
+        run.extra = in_output(run.model, 5)
+        norms += [run.step() for _ in range(2)]
+        with gathered(run.model):
+            return norms, {name: weight.detach().clone() for name, weight in run.model.named_parameters()}
+
+    torch.testing.assert_close(on_ranks(2, check, layout | dict(pp_degree=2)), on_ranks(1, check, {}) * 2)
+
+
 def test_a_side_loss_that_begins_later_is_refused_then():
     def check():
         for route, indices, is_logged_first in [(by_hook, [0], False), (in_list, [1], True), (in_list, [0, 4], False)]:
@@ -130,6 +143,22 @@ def test_a_side_loss_that_begins_later_is_refused_then():
                 run.step()
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize("layout", [dict(pp_cuts=[3]), dict(pp_cuts=[2, 4, 5], schedule="interleaved")], ids=str)
+def test_a_hook_on_the_model_runs_on_the_last_stage_and_the_others_say_so_once(layout):
+    def check(is_plain):
+        logging.getLogger("colo_plugin").addHandler(log := BufferingHandler(100))
+        run, losses = Run(layout | dict(pp_degree=2), is_plain), []
+        run.step()
+        before = [record.getMessage() for record in log.buffer].count(MODEL_HOOKED)
+        run.model.register_forward_hook(lambda _, args, output: losses.append(output["loss"].item()))
+        run.step()
+        run.step()
+        return before, [record.getMessage() for record in log.buffer].count(MODEL_HOOKED), len(losses)
+
+    assert on_ranks(2, check, False) == [(0, 1, 0), (0, 0, 2 * len(BATCHES))]
+    assert on_ranks(2, check, True) == [(0, 1, 0), (0, 0, 2)]
 
 
 def test_logged_values_and_the_last_stages_own_side_losses_train_as_in_one_process():
