@@ -50,6 +50,11 @@ class ShardedModel:
     def root(self) -> nn.Module:
         return self.structure.root
 
+    @property
+    def is_lent(self) -> bool:
+        """Inside `gathered(model)`, its parameters are plain."""
+        return self.engine.store.weights.lent.issuperset(self.params)
+
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
         """Set weights and buffers from whole values, keyed as in `state_dict`."""
         engine = self.engine
@@ -84,7 +89,7 @@ class ShardedModel:
 
     @contextmanager
     def _gathering_values(self, group: Group) -> Iterator[Callable[[ParamSpec], torch.Tensor] | None]:
-        if self.engine.store.weights.lent.issuperset(self.params):  # inside `gathered`, where one rank may come alone
+        if self.is_lent:  # inside `gathered`, where one rank may come alone
             lent = {param.spec.name: param.public.detach() for param in self.params}
             with group.failing_together("saving the model"), self.engine.device.on_host():
                 yield None if group.index else lambda spec: _on_host_later(lent[spec.name])

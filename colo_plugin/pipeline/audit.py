@@ -54,14 +54,20 @@ class Audit:
         self.had_side_route = False
         self.is_unverified = False
         self.has_custom_layers = False
-        self.has_warned = False
-        self.has_warned_of_model_hook = False
         self.failure = ""  # of the loss function, on an early stage that keeps values
-        self.has_warned_of_failure = False
+        self._warned_of: set[str] = set()
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            logger.warning(message)
+
+    def _is_on_last_rank(self, virtual_stage: int) -> bool:
+        return (virtual_stage + 1) % self.num_stages == 0
 
     def restart(self) -> None:
         """Dummy values would reach the last rank's logs, so the libraries' own layers are trusted there."""
-        self.due = {v for v in range(self.num_virtual_stages) if self.has_custom_layers or (v + 1) % self.num_stages}
+        self.due = {v for v in range(self.num_virtual_stages) if self.has_custom_layers or not self._is_on_last_rank(v)}
 
     def add(self, layers: Sequence[nn.Module]) -> None:
         forwards = (type(module).forward for layer in layers for module in layer.modules())
@@ -76,10 +82,8 @@ class Audit:
         return is_wanted
 
     def note_model_hook(self, virtual_stage: int) -> None:
-        is_last_rank = (virtual_stage + 1) % self.num_stages == 0
-        if not (is_last_rank or self.has_warned_of_model_hook):
-            self.has_warned_of_model_hook = True
-            logger.warning(MODEL_HOOKED)
+        if not self._is_on_last_rank(virtual_stage):
+            self._warn_once("model hook", MODEL_HOOKED)
 
     def early_weight(self, node: Node) -> str:
         for param in getattr(node, "params", ()):
@@ -117,12 +121,12 @@ class Audit:
         """Call it once the pipeline has let go of these runs' graphs."""
         for virtual_stage in {trail.virtual_stage for trail in trails} - {self.num_virtual_stages - 1}:
             own = [trail for trail in trails if trail.virtual_stage == virtual_stage]
-            if not self.has_warned and any(trail.is_hooked for trail in own):
-                self.has_warned = True
-                logger.warning(HOOKED)
+            is_hooked = any(trail.is_hooked for trail in own)
+            if is_hooked:
+                self._warn_once("layer hook", HOOKED)
             is_held = any(trail.is_held for trail in own)
             (self.due.add if is_held else self.due.discard)(virtual_stage)
-            if (is_held or any(trail.is_hooked for trail in own)) and not any(trail.is_inspected for trail in own):
+            if (is_held or is_hooked) and not any(trail.is_inspected for trail in own):
                 self.is_unverified = True
                 for failure in filter(None, (trail.failure for trail in own)):
                     self.failure = f"The loss function fails on a stage that keeps values from its layers ({failure})."
@@ -142,8 +146,8 @@ class Audit:
         if is_unverified and has_side_route:
             cause = max(group.all_gather_object(failure, "what the loss uses"))
             refuse([f"{cause or 'The loss has begun to use values that the layers leave behind.'} {ONLY_USED} {FIX}"])
-        if failure and not self.has_warned_of_failure:
-            self.has_warned_of_failure = True
-            logger.warning(
-                f"[colo] {failure} The loss goes without them, which is right if they are only logged. {ONLY_USED}"
+        if failure:
+            self._warn_once(
+                "failure",
+                f"[colo] {failure} The loss goes without them, which is right if they are only logged. {ONLY_USED}",
             )

@@ -24,7 +24,7 @@ from colo_plugin.comm.group import world_rank
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
-from colo_plugin.hf.models.whole_weights import State, is_lent, is_whole_here, on_the_writer, saving_group, show
+from colo_plugin.hf.models.whole_weights import State, is_whole_here, on_the_writer, saving_group, show
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
@@ -87,7 +87,7 @@ def _call_on_whole_weights(
     sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
-    if is_lent(sharded) or not any(param.is_sharded for param in sharded.params):
+    if sharded.is_lent or not any(param.is_sharded for param in sharded.params):
         return method(*args, **options)
     writing = on_the_writer(sharded, saving_group(sharded), options.get("state_dict"))
     with writing as (state, given), Patches() as patches:

@@ -20,13 +20,8 @@ from colo_plugin.tensor.flat_shard import FlatShard
 State = dict[str, torch.Tensor]
 
 
-def is_lent(sharded: ShardedModel) -> bool:
-    """Inside `gathered(model)`, its parameters are plain."""
-    return sharded.engine.store.weights.lent.issuperset(sharded.params)
-
-
 def is_whole_here(sharded: ShardedModel) -> bool:
-    return sharded.engine.holds_whole_weights or is_lent(sharded)
+    return sharded.engine.holds_whole_weights or sharded.is_lent
 
 
 def saving_group(sharded: ShardedModel) -> Group:
