@@ -20,8 +20,11 @@ def compute_dtype(x: torch.Tensor) -> torch.dtype:
 
 
 def add_product(buffer: torch.Tensor, is_garbage: bool, left: torch.Tensor, right: torch.Tensor) -> None:
+    beta = 0 if is_garbage else 1
     if left.dtype == buffer.dtype:
-        buffer.addmm_(left, right, beta=0 if is_garbage else 1)
+        buffer.addmm_(left, right, beta=beta)
+    elif buffer.is_cuda and buffer.dtype == torch.float32 and left.itemsize == 2:  # CPUs have no such kernel
+        torch.addmm(buffer, left, right, out_dtype=torch.float32, beta=beta, out=buffer)
     elif is_garbage:
         buffer.copy_(left @ right)
     else:
@@ -41,7 +44,7 @@ class LocalLinear:
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
         """As (out, in). It is fetched and cast again in backward, so no graph pins a copy."""
-        matrix = self.param.local().to(dtype)
+        matrix = self.param.local_as(dtype)
         return matrix.T if self.is_transposed else matrix
 
     def read_bias(self) -> torch.Tensor | None:

@@ -216,6 +216,10 @@ class ManagedParam:
         value = filler if self.dtype.is_floating_point else 0
         return torch.full((), value, dtype=self.dtype, device=self.context.device).expand(self.spec.shape)
 
+    def local_as(self, dtype: torch.dtype) -> torch.Tensor:
+        """For a product in `dtype`. Fetch it again in backward, so that no graph pins a copy."""
+        return self.local().to(dtype)
+
     def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
         assert self.storage is not None
         if self.capture is not None:
