@@ -74,7 +74,10 @@ class ShardedOptimizer:
     def _bind(self, param: ManagedParam) -> Binding:
         param_slice = self.store.slice_of(param)
         if param_slice is None:
-            nothing = torch.empty(0, dtype=param.spec.dtypes.reduced, device=self.engine.context.device)
+            # A fused optimizer sorts its tensors by device, so an empty one need not take a place in the GPU's kernels.
+            is_fused = all(group.get("fused") and not group.get("capturable") for group in self.optimizer.param_groups)
+            device = "cpu" if is_fused else self.engine.context.device
+            nothing = torch.empty(0, dtype=param.spec.dtypes.reduced, device=device)
             param_slice = ParamSlice(param, 0, 0, slice(0, 0), nothing)
         return Binding(param_slice, slice_share(param, param_slice, self.engine.mesh))
 
