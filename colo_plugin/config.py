@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 ENVIRONMENT_VARIABLE = "COLO_PLUGIN_CONFIG"
@@ -57,8 +57,11 @@ class Settings:
     device_memory: int | None = None
     sequence_parallel: bool | None = None
     pp_cuts: tuple[int, ...] | None = None
+    # Not a user's key: the time that the planner expects a weight of the head to take, beside one of a layer.
+    head_cost: float | None = field(default=None, compare=False)
     tp_plan: Mapping[str, str] | None = None
     zero_shard_degree: int | None = None
+    fused_kernels: bool | None = None
 
     @property
     def leaves_layout_open(self) -> bool:
@@ -90,6 +93,9 @@ class Settings:
         """How many runs of consecutive layers each pipeline rank holds."""
         return 2 if self.schedule == "interleaved" and self.pp > 1 else 1
 
+    def fuses(self, on_gpus: bool) -> bool:
+        return on_gpus if self.fused_kernels is None else self.fused_kernels
+
     def pick_schedule(self, recomputes: bool) -> str:
         if self.schedule:
             return self.schedule
@@ -97,7 +103,7 @@ class Settings:
         return "1f1b" if recomputes or self.zero >= 2 or self.offloads else "zero-bubble"
 
     def as_section(self) -> dict[str, Any]:
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.name in _READERS}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items() if v is not None}
 
 
@@ -163,4 +169,5 @@ _READERS: dict[str, Any] = {
     "sequence_parallel": lambda value: _read_choice(value, (True, False)),
     "pp_cuts": _read_cuts,
     "tp_plan": _read_plan,
+    "fused_kernels": lambda value: _read_choice(value, (True, False)),
 }

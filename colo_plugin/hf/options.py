@@ -28,6 +28,7 @@ class ColoPlugin:
         pp_cuts: Sequence[int] | None = None,
         tp_plan: Mapping[str, str] | None = None,
         zero_shard_degree: int | None = None,
+        fused_kernels: bool | None = None,
         **unknown: Any,
     ) -> None:
         given = {key: value for key, value in locals().items() if key not in ("self", "unknown") and value is not None}
