@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from colo_plugin.params.slots import Forward, replace_forward
 from colo_plugin.params.structure import ModelStructure
 
 
-def tune_linears(structure: ModelStructure, patches: Patches) -> dict[nn.Module, LocalLinear]:
+def tune_linears(
+    structure: ModelStructure, patches: Patches, make_head: Callable[[LocalLinear], Forward] = Head
+) -> dict[nn.Module, LocalLinear]:
     linears = {module: LocalLinear(module) for module in structure.linears if params_of(module)}
     for module, linear in linears.items():
-        kernel = Head(linear) if module in structure.heads else linear
+        kernel = make_head(linear) if module in structure.heads else linear
         replace_forward(module, partial(_run, module, kernel, len(params_of(module))), patches)
     return linears
 
