@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,9 +10,7 @@ from torch import nn
 
 from colo_plugin.ops.mappings import sequence_shard_of
 from colo_plugin.params.module_view import params_of
-from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.structure import is_transposed
-from colo_plugin.tensor.layout import TensorLayout
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
@@ -19,11 +18,19 @@ def compute_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
 
 
+@cache
+def _multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """cuBLAS does for float16, and for bfloat16 from compute capability 8.0. CPUs have no such kernel."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
 def add_product(buffer: torch.Tensor, is_garbage: bool, left: torch.Tensor, right: torch.Tensor) -> None:
     beta = 0 if is_garbage else 1
     if left.dtype == buffer.dtype:
         buffer.addmm_(left, right, beta=beta)
-    elif buffer.is_cuda and buffer.dtype == torch.float32 and left.itemsize == 2:  # CPUs have no such kernel
+    elif buffer.dtype == torch.float32 and _multiplies_into_float32(buffer.device, left.dtype):
         torch.addmm(buffer, left, right, out_dtype=torch.float32, beta=beta, out=buffer)
     elif is_garbage:
         buffer.copy_(left @ right)
@@ -39,6 +46,7 @@ class LocalLinear:
         self.param = params["weight"]
         self.bias = params.get("bias")
         self.is_transposed = is_transposed(module)
+        self.width = self.param.local_shape[1 if self.is_transposed else 0]  # of this rank's output
         self.adds_bias = True  # where the ranks' results are summed, only the first adds it
         self.can_overlap = False  # a reduction of the input's gradient follows
 
@@ -58,53 +66,65 @@ class LocalLinear:
             filler = self.param.context.note_absent(self.param.spec.name)
             width = self.param.spec.shape[1 if self.is_transposed else 0]
             return input.new_full((*input.shape[:-1], width), filler)
-        # Sequence parallelism offers this rank's tokens to save, from which backward gathers the input again.
-        shard, layout = sequence_shard_of(input) or (None, None)
-        return _Linear.apply(input.to(compute_dtype(input)), self.param.anchor, self.read_bias(), self, shard, layout)
+        x = self.param.context.cast_input(input, compute_dtype(input))
+        bias = self.read_bias()
+        # Autograd saves a function's tensors when it returns, and recomputation stops at the last one saved.
+        # So the product comes afterwards, and a layer's last one is not repeated.
+        output = _Linear.apply(x, self.param.anchor, bias, self)
+        self.multiply(x.detach(), None if bias is None else bias.detach(), output.detach())
+        return output
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor) -> None:
+        rows = _as_rows(x)
+        if bias is None:
+            torch.mm(rows, self.matrix(x.dtype).T, out=_as_rows(output))
+        else:
+            torch.addmm(bias.to(x.dtype), rows, self.matrix(x.dtype).T, out=_as_rows(output))
+
+    def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
+        return grad @ self.matrix(grad.dtype)
+
+    def add_weight_gradient(self, x: torch.Tensor, grad: torch.Tensor) -> None:
+        x, grad = _as_rows(x.detach()), _as_rows(grad.detach())
+        left, right = (x.T, grad) if self.is_transposed else (grad.T, x)
+        with self.param.gradient() as (buffer, is_garbage):
+            add_product(buffer, is_garbage, left, right)
+
+
+def _as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 class _Linear(torch.autograd.Function):
+    """Puts a linear layer in the graph. The caller fills the output."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        anchor: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        layer: LocalLinear,
-        shard: torch.Tensor | None,
-        layout: TensorLayout | None,
+        ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, bias: torch.Tensor | None, layer: LocalLinear
     ) -> torch.Tensor:
         ctx.layer = layer
         ctx.params = [layer.param]
-        ctx.layout = layout
-        ctx.shape = x.shape
+        # Sequence parallelism offers this rank's tokens to save, from which backward gathers the input again.
+        shard, ctx.layout = sequence_shard_of(x) or (x, None)
         if anchor is not None:
-            ctx.save_for_backward(x if shard is None else shard)
-        matrix, rows = layer.matrix(x.dtype), x.reshape(-1, x.shape[-1])
-        output = x.new_empty(*x.shape[:-1], len(matrix))  # not a view, so that the model may change it in place
-        if bias is None:
-            torch.mm(rows, matrix.T, out=output.view(len(rows), len(matrix)))
-        else:
-            torch.addmm(bias.to(x.dtype), rows, matrix.T, out=output.view(len(rows), len(matrix)))
-        return output
+            ctx.save_for_backward(shard)
+        return x.new_empty(*x.shape[:-1], layer.width)  # not a view, so that the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer: LocalLinear = ctx.layer
-        param: ManagedParam = layer.param
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        is_wanted, rows = param.context.wants_weight_gradients(), grad.reshape(-1, grad.shape[-1])
-        if needs_weight and is_wanted:
+        context = layer.param.context
+        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs_weight &= context.wants_weight_gradients()
+        grad = grad.contiguous()
+        if needs_weight:
             (saved,), layout = ctx.saved_tensors, ctx.layout
 
-            @torch.no_grad()
             def add_weight_gradient() -> None:
-                x = param.context.redistribute(saved, layout, layout.replicated()) if layout else saved
-                x = x.to(rows.dtype).reshape(-1, saved.shape[-1])
-                with param.gradient() as (buffer, is_garbage):
-                    add_product(buffer, is_garbage, *((x.T, rows) if layer.is_transposed else (rows.T, x)))
+                x = context.redistribute(saved, layout, layout.replicated()) if layout else saved
+                layer.add_weight_gradient(x, grad)
 
-        grad_input = (rows @ layer.matrix(rows.dtype)).view(ctx.shape) if needs_input else None
-        if needs_weight and is_wanted:
-            param.context.run_soon(add_weight_gradient, layer.can_overlap and needs_input)
-        return grad_input, None, rows.sum(0) if needs_bias else None, None, None, None
+        grad_input = layer.input_gradient(grad) if needs_input else None
+        if needs_weight:
+            context.run_soon(add_weight_gradient, layer.can_overlap and needs_input)
+        return grad_input, None, _as_rows(grad).sum(0) if needs_bias else None, None

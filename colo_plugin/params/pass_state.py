@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,6 +42,12 @@ class PassState:
     upcasts: bool = False  # half-precision weights read as float32
 
 
+class _Cast(NamedTuple):
+    source: weakref.ref[torch.Tensor]
+    facts: tuple[torch.dtype, int, bool]  # under which the copy stays right
+    copy: torch.Tensor
+
+
 class PassContext:
     """Holds the current `PassState`, which changes for the length of a `using` block only.
 
@@ -53,6 +60,7 @@ class PassContext:
         self.on_bare_backward: Callable[[], None] = lambda: None
         self._state = PassState()
         self._overlapped: list[WeightGradient] = []  # to run while the next reduction is in flight
+        self._cast: _Cast | None = None
         # Weight gradients go straight to their buffers. This stands in for the weights in autograd's graph.
         with torch.enable_grad():
             self.anchor = torch.zeros((), device=device, requires_grad=True).view(())
@@ -74,6 +82,20 @@ class PassContext:
             yield
         finally:
             self._state = replace(self._state, **before)
+            self._cast = None
+
+    def cast_input(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """`x.to(dtype)`. Consecutive layers with one input, such as q, k and v, share the copy."""
+        if x.dtype == dtype or x.is_inference() or not self.is_running:
+            self._cast = None
+            return x if x.dtype == dtype else x.to(dtype)
+        facts = (dtype, x._version, x.requires_grad and torch.is_grad_enabled())
+        if self._cast is None or self._cast.source() is not x or self._cast.facts != facts:
+            self._cast = _Cast(weakref.ref(x, self._drop_cast), facts, x.to(dtype))
+        return self._cast.copy
+
+    def _drop_cast(self, _: object) -> None:
+        self._cast = None
 
     def start_step(self, num_updates: int) -> None:
         self._state = replace(self._state, num_updates=num_updates)
