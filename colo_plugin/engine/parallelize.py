@@ -14,6 +14,7 @@ from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.embedding import reader_of
+from colo_plugin.ops.fused.install import Fusions, can_compile
 from colo_plugin.ops.tuning import tune_linears
 from colo_plugin.params.adoption import adopt, publish
 from colo_plugin.params.parameter import ManagedParam
@@ -23,6 +24,7 @@ from colo_plugin.params.structure import ModelStructure, count_elements
 from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.pipeline.probe import cut_problems, read_before_layers
 from colo_plugin.plan import Plan, build_plan
+from colo_plugin.tensor_parallel.hooks import is_watched
 from colo_plugin.tensor_parallel.probe import Verdict, choose_modes
 from colo_plugin.tensor_parallel.region import Region, SplitLayers
 from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel
@@ -42,6 +44,8 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     move_buffers(structure.root, context.device)
     plan = _make_plan(engine, prober)
     _open_groups(plan, engine, count_elements(structure.root))
+    fuses = engine.settings.fuses(context.device.type == "cuda") and can_compile(mesh.world, context.device)
+    fusions = Fusions(structure.modules.values() if fuses else ())
 
     params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
     linears = tune_linears(structure, patches)
@@ -67,6 +71,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.settings.sequence_parallel and mesh.tp.size > 1:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
+    fusions.apply(is_watched, patches)
     return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), patches)
 
 

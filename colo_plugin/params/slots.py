@@ -27,6 +27,7 @@ class Slot(IntEnum):
     PROBE = auto()
     SEQUENCE_PARALLEL = auto()
     TENSOR_PARALLEL = auto()
+    FUSED = auto()
 
 
 class _Entry:

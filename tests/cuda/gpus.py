@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from colo_plugin.ops.compiled import Kernel
 from tests.cuda import hub_kernels
 from tests.ranks import on_ranks
 
@@ -41,6 +42,7 @@ def watched(num_gpus, job):
     def run(*args):
         show_gpus(num_gpus)
         hub_kernels.use_stand_ins()
+        Kernel.compiles = False  # it takes each rank seconds, so only test_fused_kernels.py does it
         result = job(*args)
         faults = [*hub_kernels.faults, *(virtual_gpu.run.races if virtual_gpu else ())]
         assert not faults, "\n".join(faults)

@@ -1,0 +1,109 @@
+"""Small pure functions, compiled once for all lengths.
+
+They run with no graph, inside autograd functions that have a backward of their own. So what a layer saves is the same
+in every grad mode, and whether or not the compiler works.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, ClassVar
+
+import torch
+from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
+
+from colo_plugin.tensor.deferred import realize
+
+logger = logging.getLogger("colo_plugin")
+MOST_VARIANTS = 64
+_OPTIONS = {
+    "deterministic": True,  # tp ranks repeat each other's work, and must round alike
+    "compile_threads": 1,  # a pool of workers for each rank takes longer to start than these take to compile
+}
+_numbers = itertools.count()
+
+
+class Kernel:
+    """A function of tensors and constants. `lengths` names, for each leading argument, the dims that vary by batch.
+
+    Dtypes, widths and constants pick a variant. Each has its own code object, and so its own share of dynamo's limit.
+    """
+
+    compiles: ClassVar[bool] = True  # until the compiler fails in this process
+
+    def __init__(self, function: Callable[..., Any], *lengths: tuple[int, ...]) -> None:
+        self.function = function
+        self.lengths = lengths
+        self.variants: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        # Grad mode is on only for second derivatives. Most dispatch modes have to see each operation.
+        if not Kernel.compiles or torch.is_grad_enabled() or is_in_any_mode_without_ignore_compile_internals():
+            return self.function(*args)
+        inputs = []
+        key = []
+        for value, dims in itertools.zip_longest(args, self.lengths, fillvalue=()):
+            if isinstance(value, torch.Tensor):
+                value = realize(value).detach()  # or dynamo would guard on its class, its base and `requires_grad`
+                shape = list(value.shape)
+                for dim in dims:
+                    if shape[dim] > 1:  # dynamo specialises on 0 and 1
+                        shape[dim] = -1
+                        torch._dynamo.maybe_mark_dynamic(value, dim)
+                key.append((value.dtype, *shape))
+            else:
+                key.append(value)
+            inputs.append(value)
+        try:
+            return self._variant(tuple(key))(*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            result = self.function(*inputs)  # it raises if the fault is the caller's
+            Kernel.compiles = False
+            warn_of_failure(describe_failure(error))
+            return result
+
+    def _variant(self, key: Hashable) -> Callable[..., Any]:
+        if key not in self.variants:
+            if len(self.variants) == MOST_VARIANTS:
+                raise RuntimeError(f"{self.function.__name__} has met over {MOST_VARIANTS} widths and dtypes")
+            self.variants[key] = _compile(self.function)
+        return self.variants[key]
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Dynamo remembers by a function's name which sizes have changed, and would make the widths dynamic too.
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
+    return torch.compile(FunctionType(code, function.__globals__), fullgraph=True, options=dict(_OPTIONS))
+
+
+def _increment(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    """Why nothing can be compiled for this device, if so."""
+    try:
+        if Kernel.compiles:
+            with torch.no_grad():
+                torch.compile(_increment, options=dict(_OPTIONS))(torch.zeros(2, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return describe_failure(error)
+    return None
+
+
+def describe_failure(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def warn_of_failure(cause: str) -> None:
+    logger.warning(
+        f"[colo] The fused kernels could not be compiled ({cause}), so training goes on without them, and slower. "
+        "torch.compile needs a C++ compiler, and Triton on a GPU. Set fused_kernels=False to skip the attempt."
+    )

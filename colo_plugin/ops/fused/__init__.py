@@ -1,0 +1,1 @@
+"""Compiled stand-ins for the norms, RoPE and gated activations of a model."""
