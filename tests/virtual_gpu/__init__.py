@@ -16,16 +16,20 @@ nccl.install()
 compiler.install()
 
 
-def start(machine: Machine = H100, *, gpus: int | None = None, dry: bool = False, alone: bool = False) -> None:
+def start(
+    machine: Machine = H100, *, gpus: int | None = None, dry: bool = False, alone: bool = False, stands_for: int = 1
+) -> None:
     """Call it once in each rank, after any fork and before any use of the device.
 
     `dry` skips the arithmetic on large tensors, and the race detector. With `alone`, this process stands for all of
-    WORLD_SIZE ranks, and every other rank is taken to send what it sends.
+    WORLD_SIZE ranks, and every other rank is taken to send what it sends. With `stands_for`, only every so
+    many ranks have a process, and those that follow each are taken to send what it sends.
     """
     run.machine = machine
     run.gpus = machine.gpus if gpus is None else gpus
     run.is_dry = dry
     run.is_alone = alone
+    run.stands_for = stands_for
     # Bytes that nobody wrote read as NaN, except where they stand for results that were skipped.
     accounts.fresh_byte = 0 if dry else 0xFF
     if dry:

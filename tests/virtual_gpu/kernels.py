@@ -82,7 +82,7 @@ def spread_evenly(indices: Tensor, choices: int) -> None:
 
 def skip(op: Callable, name: str, args: list, kwargs: dict, written: list[Tensor], device: torch.device) -> object:
     returns = op._schema.returns
-    if written and all(tensor.numel() for tensor in written):
+    if written and (not returns or all(tensor.numel() for tensor in written)):
         result = tuple(written) if len(returns) > 1 else written[0] if returns else None
     else:
         # The shape of an indexed tensor depends on the values of a mask.

@@ -108,12 +108,15 @@ class Group(dist.ProcessGroup):
         self.store = store
         self.ranks = ranks
         self.backends = backends
-        if run.is_alone:
+        present = [member for member in ranks if member % run.stands_for == 0]
+        if run.is_alone or len(present) == 1 < len(ranks):
             carrier = FakeProcessGroup._create_internal(rank, len(ranks))
             self.wire = wire.Mirror(rank)
         else:
-            carrier = dist.ProcessGroupGloo(store, rank, len(ranks), timeout=timeout)
+            carrier = dist.ProcessGroupGloo(store, present.index(ranks[rank]), len(present), timeout=timeout)
             self.wire = wire.Gloo(carrier)
+            if present != ranks:
+                self.wire = wire.StandIns(self.wire, [present.index(r - r % run.stands_for) for r in ranks])
         self._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         for device in backends:
             self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, carrier)
@@ -139,7 +142,7 @@ class Group(dist.ProcessGroup):
         """It is made at its first use, which needs all of its ranks. A lone send has one for its pair of ranks."""
         if peer not in self.streams:
             self.streams[peer] = streams.Stream(name="NCCL's stream")
-            if peer is None and not run.is_alone:
+            if peer is None and isinstance(self.wire, wire.Gloo):
                 place = torch.tensor([self.ranks[self.rank()] // run.machine.gpus, device], dtype=torch.uint8)
                 _, places = self.wire.trade(0, [place] * self.size(), [2] * self.size()).finish()
                 if len({tuple(other.tolist()) for other in places}) < self.size():
@@ -440,8 +443,11 @@ def new_process_group(size, rank, ranks, backend, store, group_name, backend_opt
 
 def init_process_group(backend: str | None = None, **options: object) -> None:
     options.pop("device_id", None)  # so groups are never split from the world's communicator
-    if run.is_alone:
-        options |= dict(store=dist.HashStore(), rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    if run.is_alone or run.stands_for > 1:
+        rank = int(os.environ["RANK"])
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.HashStore() if run.is_alone else dist.TCPStore(*address, is_master=rank == 0)
+        options |= dict(store=store, rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
         options.pop("init_method", None)
     stock_init_process_group(backend or ("nccl" if torch.cuda.is_available() else "gloo"), **options)
 

@@ -23,6 +23,7 @@ class Run:
     gpus: int = 1
     is_dry: bool = False
     is_alone: bool = False
+    stands_for: int = 1  # consecutive ranks, of which this process is the first
     counts: Counter = field(default_factory=Counter)  # "kernels", "syncs", "host collectives", "bytes sent" and more
     seconds: Counter = field(default_factory=Counter)  # by the kind of work, whether or not it overlapped
     places: Counter = field(default_factory=Counter)  # the lines that synchronised
