@@ -16,7 +16,7 @@ from colo_plugin.params.pass_state import WeightGradient
 from colo_plugin.pipeline.header import Header
 from colo_plugin.pipeline.p2p import P2P, Payload
 from colo_plugin.pipeline.routes import Trail
-from colo_plugin.pipeline.schedule import Compute, Exchange, Message, Step, build_schedule
+from colo_plugin.pipeline.schedule import Action, Compute, Exchange, Message, Step, build_schedule
 from colo_plugin.pipeline.stage import StageRun, Stages, boundary_payload, open_payload, take_gradients, with_gradients
 
 MOST_EXCHANGES_IN_FLIGHT = 4
@@ -77,12 +77,7 @@ class Executor:
             self.forget(passes_too=True)
         actions = build_schedule(self.schedule, self.group.size, len(signatures))[self.group.index]
         step = _Step(self, microbatches, signatures)
-        for action in actions:
-            if isinstance(action, Exchange):
-                step.exchange(action)
-            else:
-                step.compute(action)
-        step.finish_exchanges()
+        step.follow(actions)
         self.stages.check_inputs()
         self.stages.audit.review(step.trails)
         self.stages.audit.conclude(self.mesh.world)
@@ -101,6 +96,25 @@ class _Step:
         self.postponed: dict[Key, list[WeightGradient]] = {}
         self.in_flight: deque[Pending] = deque()
         self.trails: list[Trail] = []
+
+    def follow(self, actions: Sequence[Action]) -> None:
+        waiting = deque(actions)
+        while waiting:
+            action = waiting.popleft()
+            if isinstance(action, Exchange):
+                self.exchange(action)
+                continue
+            # NCCL starts a transfer after the kernels that were launched before it, so this one goes first.
+            if waiting and isinstance(following := waiting[0], Exchange) and self._can_start_early(following):
+                self.exchange(following)
+                waiting.popleft()
+            self.compute(action)
+        self.finish_exchanges()
+
+    def _can_start_early(self, action: Exchange) -> bool:
+        """It only receives, and has no header to wait for. The transfers keep their order, and so cannot deadlock."""
+        activation, _ = _by_direction(action.receives)
+        return not action.sends and (activation is None or self._header_key(activation) in self.executor.headers)
 
     def exchange(self, action: Exchange) -> None:
         """At one moment a rank sends at most one message, and each neighbour sends it at most one."""

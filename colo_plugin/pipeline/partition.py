@@ -14,8 +14,8 @@ from torch import nn
 from colo_plugin.config import Settings
 from colo_plugin.params.structure import ModelStructure, is_within
 
-# The head runs on labelled positions only, which in fine-tuning is often half of them.
-HEAD_COST_SHARE = 0.65
+# For a loop whose rows the planner cannot see. The head runs on labelled positions only, often half of them.
+ASSUMED_HEAD_COST = 0.65
 _FEEDS_THE_LAYERS = re.compile(r"vision|visual|audio|projector|embed|\bwpe\b")
 _INSTEAD = "Use tp_degree or zero_stage=3 instead of pp_degree."
 
@@ -65,8 +65,8 @@ def balance(costs: Sequence[float], num_virtual_stages: int) -> tuple[int, ...]:
     return (*bounds, len(costs))
 
 
-def layer_costs(structure: ModelStructure) -> list[float]:
-    """Multiplications a token, with the head counted in the last layer."""
+def layer_costs(structure: ModelStructure, head_cost: float) -> list[float]:
+    """Multiplications a token. Those of the head count `head_cost` each, in the last layer."""
     num_active = getattr(structure.config, "num_experts_per_tok", None)
 
     def cost(parameter: nn.Parameter) -> float:
@@ -75,7 +75,7 @@ def layer_costs(structure: ModelStructure) -> list[float]:
 
     costs = [float(sum(map(cost, layer.parameters()))) for layer in structure.layers]
     if costs and structure.heads:
-        costs[-1] += structure.heads[0].weight.numel() * HEAD_COST_SHARE  # type: ignore[operator]
+        costs[-1] += structure.heads[0].weight.numel() * head_cost  # type: ignore[operator]
     return costs
 
 
@@ -106,7 +106,8 @@ def partition_layers(structure: ModelStructure, settings: Settings) -> Partition
         return Partition((0, len(structure.layers)), 1)
     if settings.pp_cuts:
         return Partition((0, *settings.pp_cuts, len(structure.layers)), settings.pp)
-    return Partition(balance(layer_costs(structure), settings.pp * settings.virtual_stages_per_rank), settings.pp)
+    costs = layer_costs(structure, ASSUMED_HEAD_COST if settings.head_cost is None else settings.head_cost)
+    return Partition(balance(costs, settings.pp * settings.virtual_stages_per_rank), settings.pp)
 
 
 def assign_stages(

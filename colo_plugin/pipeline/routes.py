@@ -81,16 +81,21 @@ class Poison(torch.autograd.Function):
     """Stands for the output of an earlier stage's layer. Its node shows what was computed from it."""
 
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, like: torch.Tensor, layer: int) -> torch.Tensor:
+    def forward(ctx: Any, source: torch.Tensor, nans: torch.Tensor, layer: int) -> torch.Tensor:
         ctx.absent_layer = layer
-        return torch.full_like(like, torch.nan)
+        return nans.data  # a tensor of its own to autograd, which the model may change in place
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
         return None, None, None
 
 
-def poison(tensor: torch.Tensor, layer: int, is_traced: bool) -> torch.Tensor:
-    if not tensor.is_floating_point():
-        return torch.zeros_like(tensor)
-    return Poison.apply(tensor.new_empty(0).requires_grad_(is_traced), tensor.detach(), layer)
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 0)
+
+
+def poison(blank: torch.Tensor, layer: int, is_traced: bool) -> torch.Tensor:
+    """All the earlier layers' outputs share the bytes of one `blank`, so a stub launches no kernel."""
+    if not (is_traced and blank.is_floating_point()):
+        return blank.data
+    return Poison.apply(blank.new_empty(0).requires_grad_(), blank, layer)

@@ -18,7 +18,23 @@ class Step(StrEnum):
     WEIGHT_GRADIENT = "W"
 
 
-EQUAL_COSTS = {Step.FORWARD: 1, Step.BACKWARD: 2, Step.INPUT_GRADIENT: 1, Step.WEIGHT_GRADIENT: 1}
+class Costs(NamedTuple):
+    """How long each pass of a virtual stage takes, in any unit."""
+
+    forward: int
+    input_gradient: int
+    weight_gradient: int
+
+    def of(self, step: Step) -> int:
+        if step == Step.BACKWARD:
+            return self.input_gradient + self.weight_gradient
+        return self[[Step.FORWARD, Step.INPUT_GRADIENT, Step.WEIGHT_GRADIENT].index(step)]
+
+
+EQUAL_COSTS = Costs(1, 1, 1)
+# Attention and the norms add nothing to the weight gradients. On a timeline that knows it, a transfer falls beside a
+# weight gradient, which hides it. Equal costs would tie it into one group with a transfer that is needed at once.
+TYPICAL_COSTS = Costs(4, 5, 3)
 
 
 class Compute(NamedTuple):
@@ -117,7 +133,7 @@ def count_virtual_stages(orders: list[list[Compute]]) -> int:
     return 1 + max(compute.virtual_stage for compute in orders[-1])
 
 
-def start_times(orders: list[list[Compute]]) -> list[list[int]]:
+def start_times(orders: list[list[Compute]], costs: Costs) -> list[list[int]]:
     """When each computation starts if transfers take no time."""
     num_virtual_stages, arrivals = count_virtual_stages(orders), dict[Message | None, int]()
     starts: list[list[int]] = [[] for _ in orders]
@@ -129,7 +145,7 @@ def start_times(orders: list[list[Compute]]) -> list[list[int]]:
             if (needed := needs(compute, num_virtual_stages)) and needed not in arrivals:
                 break
             starts[rank].append(max(clocks[rank], arrivals.get(needed, 0)))
-            clocks[rank] = starts[rank][-1] + EQUAL_COSTS[compute.step]
+            clocks[rank] = starts[rank][-1] + costs.of(compute.step)
             if message := gives(compute, num_virtual_stages):
                 arrivals[message] = clocks[rank]
                 awake.append(message.target % len(orders))
@@ -148,12 +164,12 @@ def build_schedule(name: str, num_ranks: int, num_microbatches: int) -> list[lis
     orders = orders_of(name, num_ranks, num_microbatches)
     num_virtual_stages = count_virtual_stages(orders)
     events: list[list[tuple[int, int, Compute | Message]]] = [[] for _ in orders]
-    for rank, (order, starts) in enumerate(zip(orders, start_times(orders), strict=True)):
+    for rank, (order, starts) in enumerate(zip(orders, start_times(orders, TYPICAL_COSTS), strict=True)):
         for compute, start in zip(order, starts, strict=True):
             events[rank].append((start, 1, compute))
             if message := gives(compute, num_virtual_stages):
                 for end in (rank, message.target % num_ranks):
-                    events[end].append((start + EQUAL_COSTS[compute.step], 0, message))
+                    events[end].append((start + TYPICAL_COSTS.of(compute.step), 0, message))
     return [_group_transfers(sorted(its_events), rank, num_ranks) for rank, its_events in enumerate(events)]
 
 
@@ -175,13 +191,12 @@ def _group_transfers(events: list[tuple[int, int, Compute | Message]], rank: int
 
 
 @lru_cache(maxsize=256)
-def idle_share(name: str, num_ranks: int, num_microbatches: int) -> float:
-    """The share of a step that a rank waits, with equal costs for the forward and the two gradients."""
+def idle_share(name: str, num_ranks: int, num_microbatches: int, costs: Costs = EQUAL_COSTS) -> float:
+    """The share of a step that a rank waits, if the stages are alike and transfers take no time."""
     orders = orders_of(name, num_ranks, num_microbatches)
-    end = max(
-        starts[-1] + EQUAL_COSTS[order[-1].step] for order, starts in zip(orders, start_times(orders), strict=True)
-    )
-    return 1 - sum(EQUAL_COSTS[compute.step] for compute in orders[0]) / end
+    timelines = zip(orders, start_times(orders, costs), strict=True)
+    end = max(starts[-1] + costs.of(order[-1].step) for order, starts in timelines)
+    return 1 - sum(costs.of(compute.step) for compute in orders[0]) / end
 
 
 def most_held(order: list[Compute]) -> int:

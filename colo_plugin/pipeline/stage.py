@@ -27,7 +27,7 @@ from colo_plugin.params.structure import ModelStructure, is_within
 from colo_plugin.pipeline.audit import FIX, Audit
 from colo_plugin.pipeline.header import tensors_of
 from colo_plugin.pipeline.partition import Partition
-from colo_plugin.pipeline.routes import Trail, next_node, poison
+from colo_plugin.pipeline.routes import Trail, blank_like, next_node, poison
 
 # What a loss function raises when it misses a value.
 _PLAIN_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError, ZeroDivisionError)
@@ -47,6 +47,7 @@ class StageRun:
     peers: Sequence[Group] | None = None  # if the audit may send the run on to the loss: the ranks that then follow
     outgoing: list[Any] = field(default_factory=list)
     goes_on: bool = False  # past its last pass, on dummy values
+    blank: Any = None  # what the earlier layers return
     dummy: Any = None  # what the later layers return
     num_started: int = 0
     is_past_layers: bool = False
@@ -273,7 +274,10 @@ class Stages:
         boundary = run.incoming[run.num_started - 1]
         if not is_boundary:
             is_traced = self.is_last(run) and not self.context.state.is_probing
-            return tree_map_only(torch.Tensor, lambda tensor: poison(tensor, index, is_traced), boundary["output"])
+            if run.blank is None:
+                run.blank = tree_map_only(torch.Tensor, blank_like, boundary["output"])
+            return tree_map_only(torch.Tensor, lambda tensor: poison(tensor, index, is_traced), run.blank)
+        run.blank = None
         for key, values in structure.recorded().items():
             values[:] = boundary["recorded"][key]
         if run.fingerprint is not None:

@@ -1,11 +1,22 @@
+import itertools
 import random
 from pathlib import Path
 
 import pytest
 
 from colo_plugin.config import SCHEDULES, Settings
-from colo_plugin.pipeline.schedule import Compute, Exchange, Message, Step, build_schedule, idle_share, most_held
-from colo_plugin.pipeline.simulator import BrokenSchedule, draw, idle_time, simulate
+from colo_plugin.pipeline.schedule import (
+    Compute,
+    Costs,
+    Exchange,
+    Message,
+    Step,
+    build_schedule,
+    idle_share,
+    most_held,
+    orders_of,
+)
+from colo_plugin.pipeline.simulator import BrokenSchedule, draw, simulate
 
 ACTIVATION, GRADIENT = Message(0, 1, 0), Message(1, 0, 0)
 
@@ -30,7 +41,7 @@ def test_schedules_do_all_the_work_once_without_deadlock_within_their_activation
     draws = random.Random(0)
     steps = "FIW" if name == "zero-bubble" else "FB"
     for num_stages, num_microbatches in sizes(name):
-        costs = {step: draws.randint(1, 9) for step in Step}
+        costs = Costs(*(draws.randint(1, 9) for _ in range(3)))
         for rank, lane in enumerate(simulate(build_schedule(name, num_stages, num_microbatches), costs)):
             order, done = [compute for _, compute in lane.timeline], {}
             for step, part, microbatch in order:
@@ -41,21 +52,17 @@ def test_schedules_do_all_the_work_once_without_deadlock_within_their_activation
     build_schedule.cache_clear()
 
 
-def test_zero_bubble_idles_at_most_two_fifths_as_long_as_1f1b():
-    idle = {name: idle_time(simulate(build_schedule(name, 8, 32))) for name in SCHEDULES}
-    assert idle["1f1b"] == idle["gpipe"] == 3 * 7
-    assert idle["zero-bubble"] <= 0.4 * idle["1f1b"]
+def test_zero_bubble_idles_a_third_as_long_as_1f1b():
+    shares = {name: idle_share(name, 8, 32) for name in SCHEDULES}
+    idle = {name: round(3 * 32 * share / (1 - share)) for name, share in shares.items()}
+    assert idle["1f1b"] == idle["gpipe"] == 3 * idle["zero-bubble"] == 21
 
 
-def blocking_idle_share(name, *size):
-    lanes = simulate(build_schedule(name, *size))
-    return idle_time(lanes) / max(lane.clock for lane in lanes)
-
-
-@pytest.mark.parametrize("name", ["gpipe", "1f1b", "zero-bubble"])
-def test_blocking_sends_add_no_idle_time_with_one_part_a_rank(name):
-    for size in [(2, 1), (4, 3), (4, 8), (8, 32)]:
-        assert blocking_idle_share(name, *size) == pytest.approx(idle_share(name, *size))
+def test_in_a_full_zero_bubble_pipeline_each_receive_can_start_before_other_work():
+    for actions in build_schedule("zero-bubble", 4, 16):
+        for before, action in itertools.pairwise(actions):
+            if isinstance(action, Exchange) and any(4 <= message.microbatch < 12 for message in action.receives):
+                assert isinstance(before, Compute) and not action.sends
 
 
 def test_the_default_holds_no_more_activations_than_1f1b():
@@ -114,6 +121,6 @@ def test_losing_any_transfer_is_detected(name):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_manual_shows_the_real_lists(name):
     page = (Path(__file__).parents[2] / "docs/pipeline.md").read_text()
-    assert f"### `{name}`\n\n```text\n{draw(simulate(build_schedule(name, 4, 8)))}\n```" in page
+    assert f"### `{name}`\n\n```text\n{draw(orders_of(name, 4, 8))}\n```" in page
     shares = " | ".join(f"{idle_share(name, *size):.1%}" for size in [(4, 8), (8, 32)])
-    assert f"| `{name}` | {shares} | {blocking_idle_share(name, 8, 32):.1%} |" in page
+    assert f"| `{name}` | {shares} |" in page
