@@ -11,7 +11,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from colo_plugin.config import Settings
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.memory.cuda import USABLE_SHARE
-from colo_plugin.planner.inputs import Hardware, Workload, gpu_rates
+from colo_plugin.planner.inputs import Hardware, Workload
+from colo_plugin.planner.rates import gpu_rates
 from colo_plugin.planner.search import estimate_layouts
 
 GIB = 2**30
@@ -35,7 +36,7 @@ def fitting(name, num_devices, device_gib):
     )  # fmt: skip
     with torch.device("meta"):
         structure = describe(LlamaForCausalLM(config).bfloat16(), Settings())
-    usable, rates = int(device_gib * GIB * USABLE_SHARE), gpu_rates(device_gib * GIB)
+    usable, rates = int(device_gib * GIB * USABLE_SHARE), gpu_rates(device_gib * GIB, min(num_devices, 8))
     hardware = Hardware(num_devices, min(num_devices, 8), usable, None, rates)
     estimates = estimate_layouts(structure, Settings(), Workload(1, 2048, 8 * num_devices, recomputes=True), hardware)
     return [estimate for estimate in estimates if estimate.fits(hardware)]

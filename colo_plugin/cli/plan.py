@@ -20,7 +20,8 @@ from colo_plugin.hf.models.structure import describe
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.params.structure import ModelStructure, count_elements
 from colo_plugin.planner.estimate import Estimate
-from colo_plugin.planner.inputs import Hardware, Workload, gpu_rates
+from colo_plugin.planner.inputs import Hardware, Workload
+from colo_plugin.planner.rates import Rates, gpu_rates
 from colo_plugin.planner.search import estimate_layouts
 
 LORA_RANK = 16
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if global_batch % args.batch_size:
         raise ValueError(f"--global-batch {global_batch} must be a multiple of --batch-size {args.batch_size}.")
     host = parse_bytes(args.host_memory) if args.host_memory else per_machine * 256 * 2**30
-    hardware = Hardware(args.gpus, per_machine, int(total * USABLE_SHARE), host, gpu_rates(total))
+    hardware = Hardware(args.gpus, per_machine, int(total * USABLE_SHARE), host, gpu_rates(total, per_machine))
     work = Workload(
         args.batch_size,
         args.seq_len,
@@ -71,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
         )
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))
     console.print(f"{args.model}: {count_elements(structure.root) / 1e9:.2f}B parameters. Every figure is an estimate.")
+    console.print(_assumed_gpu(hardware.rates))
     if not (fitting := _fitting(structure, work, hardware)):
         console.print(
             f"Nothing fits {args.gpus} x {format_bytes(total)} with {format_bytes(host)} of host memory a machine."
@@ -96,6 +98,13 @@ def run(args: argparse.Namespace) -> int:
         path.write_text(text)
         console.print(f"Wrote {path}. Train with {flags}")
     return 0
+
+
+def _assumed_gpu(rates: Rates) -> str:
+    return (
+        f"It assumes the {rates.name}: {rates.operations / 1e12:.0f} TFLOP/s, {rates.near / 1e9:.0f} GB/s to a GPU of "
+        f"its machine, and {rates.far / 1e9:.0f} GB/s to another machine."
+    )
 
 
 def _fitting(structure: ModelStructure, work: Workload, hardware: Hardware) -> list[Estimate]:

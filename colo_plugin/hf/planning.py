@@ -23,7 +23,8 @@ from colo_plugin.hf.models.structure import describe, pretrained_within
 from colo_plugin.hf.trainer import accumulation
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
-from colo_plugin.planner.inputs import CPU_RATES, Hardware, Workload, gpu_rates
+from colo_plugin.planner.inputs import Hardware, Workload
+from colo_plugin.planner.rates import CPU, gpu_rates
 from colo_plugin.planner.search import estimate_layouts, name_of
 
 logger = logging.getLogger("colo_plugin")
@@ -48,9 +49,9 @@ def _hardware(settings: Settings, world: Group, torch_device: torch.device) -> H
     host, per_machine = psutil.virtual_memory().total, ranks_per_machine()
     if torch_device.type == "cuda":
         total = torch.cuda.get_device_properties(torch_device).total_memory
-        device, rates = int(min(settings.device_memory or total, total) * USABLE_SHARE), gpu_rates(total)
+        device, rates = int(min(settings.device_memory or total, total) * USABLE_SHARE), gpu_rates(total, per_machine)
     else:
-        device, rates = settings.device_memory or host // per_machine, CPU_RATES
+        device, rates = settings.device_memory or host // per_machine, CPU
     sizes = world.all_gather_object((device, host), "the ranks' memory")
     device, host = map(min, zip(*sizes, strict=True))
     return Hardware(
@@ -96,7 +97,8 @@ def _choose(
         why = f"the fastest of {len(fitting)} layouts that fit" if fitting else "the smallest, though none seems to fit"
         logger.warning(
             f"[colo] The planner chose {name_of(best.settings)}: {why}. For {work.length}-token rows it estimates "
-            f"{format_bytes(best.device_bytes)} of each device's {format_bytes(hardware.device_bytes)}."
+            f"{format_bytes(best.device_bytes)} of each device's {format_bytes(hardware.device_bytes)}. "
+            f"It assumes the speeds of one {hardware.rates.name} a rank."
         )
     return best
 

@@ -197,12 +197,3 @@ def idle_share(name: str, num_ranks: int, num_microbatches: int, costs: Costs = 
     timelines = zip(orders, start_times(orders, costs), strict=True)
     end = max(starts[-1] + costs.of(order[-1].step) for order, starts in timelines)
     return 1 - sum(costs.of(compute.step) for compute in orders[0]) / end
-
-
-def most_held(order: list[Compute]) -> int:
-    """The most activations, each of one virtual stage and microbatch, that a rank holds at once."""
-    held = most = 0
-    for compute in order:
-        held += {Step.FORWARD: 1, Step.INPUT_GRADIENT: 0}.get(compute.step, -1)
-        most = max(most, held)
-    return most

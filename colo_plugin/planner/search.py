@@ -19,6 +19,10 @@ SPLIT_HANDICAP = 1.05
 OPTION_HANDICAP = 1.01
 
 
+def _is_possible(structure: ModelStructure, settings: Settings, hardware: Hardware) -> bool:
+    return not layout_problems(settings, hardware.num_devices) and not pipeline_problems(structure, settings)
+
+
 def _degrees(structure: ModelStructure, given: Settings, hardware: Hardware) -> Iterator[Settings]:
     if not given.leaves_layout_open:
         yield given
@@ -26,19 +30,30 @@ def _degrees(structure: ModelStructure, given: Settings, hardware: Hardware) -> 
     for tp in divisors(hardware.per_machine):
         for pp in divisors(hardware.num_devices // tp):
             settings = replace(given, tp_degree=tp, pp_degree=pp, zero_stage=1 if given.zero_shard_degree else 0)
-            if not layout_problems(settings, hardware.num_devices) and not pipeline_problems(structure, settings):
+            if _is_possible(structure, settings, hardware):
                 yield settings
 
 
-def _variants(degrees: Settings, given: Settings, work: Workload, hardware: Hardware) -> Iterator[Settings]:
+def _variants(
+    structure: ModelStructure, degrees: Settings, given: Settings, work: Workload, hardware: Hardware
+) -> Iterator[Settings]:
     if not given.leaves_layout_open:
         yield given
         return
-    placements = [given.placement, *(["auto"] if given.placement is None and hardware.can_offload else [])]
     sequence = [None, True] if given.sequence_parallel is None and degrees.tp > 1 else [given.sequence_parallel]
-    for sharded, placement, splits_sequence in itertools.product(_zero(degrees, hardware), placements, sequence):
-        settings = replace(sharded, placement=placement, sequence_parallel=splits_sequence)
-        yield replace(settings, schedule=settings.pick_schedule(work.recomputes)) if settings.pp > 1 else settings
+    for sharded, splits_sequence in itertools.product(_zero(degrees, hardware), sequence):
+        yield from _schedules(structure, replace(sharded, sequence_parallel=splits_sequence), hardware)
+
+
+def _schedules(structure: ModelStructure, settings: Settings, hardware: Hardware) -> Iterator[Settings]:
+    """Not `gpipe`, which is no faster than `1f1b` and holds more."""
+    if settings.pp == 1 or settings.schedule:
+        yield settings
+        return
+    # `zero-bubble` is left out where a postponed weight gradient would hold a buffer that ZeRO or offloading frees.
+    for schedule in sorted({"1f1b", "interleaved", settings.pick_schedule(recomputes=False)}):
+        if _is_possible(structure, scheduled := replace(settings, schedule=schedule), hardware):
+            yield scheduled
 
 
 def _zero(degrees: Settings, hardware: Hardware) -> Iterator[Settings]:
@@ -53,23 +68,30 @@ def _zero(degrees: Settings, hardware: Hardware) -> Iterator[Settings]:
             yield replace(degrees, zero_stage=zero_stage, zero_shard_degree=within_machine)
 
 
+def _suits_offloading(settings: Settings, given: Settings) -> bool:
+    return settings.schedule != "zero-bubble" or given.schedule is not None
+
+
 def _cost(estimate: Estimate) -> float:
     settings = estimate.settings
-    options = (
-        settings.offloads + bool(settings.sequence_parallel) + (settings.zero > 1) + bool(settings.zero_shard_degree)
-    )
+    options = settings.offloads + bool(settings.sequence_parallel) + (settings.zero > 1)
+    options += bool(settings.zero_shard_degree) + (settings.schedule == "interleaved")
     return estimate.seconds * SPLIT_HANDICAP ** ((settings.tp > 1) + (settings.pp > 1)) * OPTION_HANDICAP**options
 
 
 def estimate_layouts(structure: ModelStructure, given: Settings, work: Workload, hardware: Hardware) -> list[Estimate]:
-    """Those that do not fit are listed too."""
+    """Those that do not fit are listed too, each beside its offloading twin."""
     shapes: dict[int, ModelShape] = {}
     estimates: list[Estimate] = []
+    may_offload = given.leaves_layout_open and given.placement is None and hardware.can_offload
     for degrees in _degrees(structure, given, hardware):
         if degrees.tp not in shapes:
             shapes[degrees.tp] = ModelShape(structure, degrees.tp)
         estimator = Estimator(shapes[degrees.tp], degrees, work, hardware)
-        estimates += map(estimator.estimate, _variants(degrees, given, work, hardware))
+        for settings in _variants(structure, degrees, given, work, hardware):
+            estimates.append(estimator.estimate(settings))
+            if may_offload and not estimates[-1].fits(hardware) and _suits_offloading(settings, given):
+                estimates.append(estimator.estimate(replace(settings, placement="auto")))
     return sorted(estimates, key=_cost)
 
 

@@ -13,7 +13,6 @@ from colo_plugin.pipeline.schedule import (
     Step,
     build_schedule,
     idle_share,
-    most_held,
     orders_of,
 )
 from colo_plugin.pipeline.simulator import BrokenSchedule, draw, simulate
@@ -25,6 +24,11 @@ def sizes(seed):
     draws = random.Random(seed)
     small = [(stages, microbatches) for stages in range(2, 7) for microbatches in range(1, 14)]
     return [*small, *((draws.randint(2, 64), draws.randint(1, 256)) for _ in range(4)), (64, 1), (64, 256)]
+
+
+def most_held(order):
+    """The most activations, each of one virtual stage and microbatch, that a rank holds at once."""
+    return max(itertools.accumulate({"F": 1, "I": 0}.get(compute.step, -1) for compute in order))
 
 
 def activation_bound(name, rank, num_stages, num_microbatches):

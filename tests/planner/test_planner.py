@@ -9,7 +9,9 @@ from colo_plugin.cli.main import main
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import Settings, read_settings
 from colo_plugin.hf.models.structure import describe
-from colo_plugin.planner.inputs import NVLINK_RATES, Hardware, Workload
+from colo_plugin.pipeline.partition import partition_layers
+from colo_plugin.planner.inputs import Hardware, Workload
+from colo_plugin.planner.rates import H100
 from colo_plugin.planner.search import estimate_layouts
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
@@ -26,7 +28,9 @@ def plan(tmp_path, monkeypatch):
 
 def test_plan_writes_a_valid_file_and_never_overwrites_one_unasked(plan, tmp_path, capsys):
     assert plan("--gpus 8 --device-memory 80GiB --seq-len 4096") == 0
-    assert "8.03B parameters. Every figure is an estimate" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "8.03B parameters. Every figure is an estimate" in output
+    assert "It assumes the H100" in output
     text = (tmp_path / "colo.yaml").read_text()
     settings, problems = read_settings(yaml.safe_load(text)["colo"])
     assert not problems + layout_problems(settings, 8)
@@ -38,7 +42,7 @@ def test_plan_writes_a_valid_file_and_never_overwrites_one_unasked(plan, tmp_pat
 def test_plan_says_what_would_fit_when_nothing_does(plan, tmp_path, capsys):
     assert plan("--gpus 1 --device-memory 24GiB --host-memory 32GiB") == 1
     output = capsys.readouterr().out
-    assert all(remedy in output for remedy in ("--lora", "host memory a machine and", "--gpus 8"))
+    assert all(remedy in output for remedy in ("RTX 4090", "--lora", "host memory a machine and", "--gpus 8"))
     assert not (tmp_path / "colo.yaml").exists()
 
 
@@ -70,17 +74,38 @@ def test_with_no_layout_given_the_job_fits_keeps_the_stock_global_batch_and_matc
     torch.testing.assert_close(float(report["predicted"]["peak_device_bytes"]), float(measured), rtol=0.1, atol=0)
 
 
-def test_on_several_machines_zero_3_is_fastest_inside_each():
-    settings = Settings()
+@pytest.fixture(scope="module")
+def structure():
     with torch.device("meta"):
-        structure = describe(LlamaForCausalLM(LlamaConfig(**EIGHT_BILLION)).bfloat16(), settings)
+        return describe(LlamaForCausalLM(LlamaConfig(**EIGHT_BILLION)).bfloat16(), Settings())
 
+
+def test_on_several_machines_zero_3_is_fastest_inside_each(structure):
     def zero_3(num_devices):
-        hardware = Hardware(num_devices, 8, 72 * 2**30, None, NVLINK_RATES, can_offload=False)
-        estimates = estimate_layouts(structure, settings, Workload(1, 2048, 8 * num_devices), hardware)
+        hardware = Hardware(num_devices, 8, 72 * 2**30, None, H100, can_offload=False)
+        estimates = estimate_layouts(structure, Settings(), Workload(1, 2048, 8 * num_devices), hardware)
         return [each for each in estimates if each.settings.zero == 3 and not each.settings.splits_model]
 
     assert [each.settings.zero_shard_degree for each in zero_3(8)] == [None]
     hybrid, full = zero_3(32)
     assert (hybrid.settings.zero_shard_degree, full.settings.zero_shard_degree) == (8, None)
     assert hybrid.device["optimizer"] == pytest.approx(4 * full.device["optimizer"], rel=0.01)
+
+
+FOUR_GPUS = Hardware(4, 4, 72 * 2**30, None, H100, can_offload=False)
+
+
+def test_the_planner_compares_schedules(structure):
+    estimates = estimate_layouts(structure, Settings(), Workload(1, 2048, 8), FOUR_GPUS)
+    by_schedule = {each.settings.schedule: each for each in estimates if each.settings.pp == 4}
+    assert by_schedule.keys() == {"1f1b", "interleaved", "zero-bubble"}
+    plain, interleaved = by_schedule["1f1b"], by_schedule["interleaved"]
+    assert by_schedule["zero-bubble"].seconds < interleaved.seconds < plain.seconds
+    assert interleaved.device_bytes > plain.device_bytes
+
+
+@pytest.mark.parametrize(("labelled_share", "num_last_layers"), [(1.0, 6), (0.05, 8)])
+def test_the_last_stage_gives_up_layers_for_the_labels_that_its_head_scores(structure, labelled_share, num_last_layers):
+    work = Workload(1, 2048, 16, labelled_share=labelled_share)
+    (best,) = estimate_layouts(structure, Settings(pp_degree=4), work, FOUR_GPUS)
+    assert len(partition_layers(structure, best.settings).layers_of(3)) == num_last_layers

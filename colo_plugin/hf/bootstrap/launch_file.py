@@ -12,7 +12,7 @@ import yaml
 
 from colo_plugin.config import Settings, read_settings, refuse, unknown_key_problem
 
-_SETTINGS = [field.name for field in dataclasses.fields(Settings)]
+_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.compare]
 _LEGACY_KEYS = ("fp16", "dynamo_backend")
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")
 _SWITCHES = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")

@@ -1,0 +1,164 @@
+"""Seconds and bytes sent in a step, for the busiest rank of one pipeline stage."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
+from colo_plugin.config import Settings
+from colo_plugin.pipeline.schedule import Costs, idle_share
+from colo_plugin.planner.activations import Activations
+from colo_plugin.planner.inputs import Hardware
+from colo_plugin.planner.rates import ATTENTION_SHARE
+from colo_plugin.planner.residence import Residence
+from colo_plugin.planner.shapes import LayerShape, StageShape
+
+_ATTENTION_BACKWARD = 2.5  # times its forward pass
+_PASSES_OVER_ACTIVATIONS = 2  # a forward pass's reads and writes of each kept element; backward has twice as many
+_KERNELS = 45  # in a layer's forward pass; backward has twice as many
+_LOSS_BYTES = 40  # read and written for each logit, forward and backward
+_HIDDEN_SHARE = 0.9  # on a GPU, of the traffic that could hide behind computation
+
+
+class StageTime(NamedTuple):
+    microbatch: float  # seconds for one, forward and backward
+    update: float  # seconds for what comes once a step
+    sent_bytes: float
+
+
+class _Traffic(NamedTuple):
+    """One kind of collective, over all of a stage's layers."""
+
+    nbytes: float
+    seconds: float
+
+    @classmethod
+    def of(cls, nbytes: float, rate: float, latency: float) -> _Traffic:
+        return cls(nbytes, nbytes / rate + latency if nbytes else 0.0)
+
+
+@lru_cache(maxsize=1024)
+def _idle_microbatches(schedule: str, num_stages: int, num_microbatches: int, costs: Costs) -> float:
+    share = idle_share(schedule, num_stages, num_microbatches, costs)
+    return num_microbatches * share / (1 - share)
+
+
+class Timing:
+    """For one layout. Backward passes cost less if the layers are frozen."""
+
+    def __init__(self, activations: Activations, settings: Settings, hardware: Hardware) -> None:
+        self.activations = activations
+        self.shape = activations.shape
+        self.work = activations.work
+        self.settings = settings
+        self.hardware = hardware
+        self.rates = hardware.rates
+        self.dims = ParallelDims.of(settings, hardware.num_devices)
+        self.num_microbatches = activations.num_microbatches
+        self.operations = self.rates.of_products(activations.itemsize)
+        self.trains_layers = self.shape.trains_layers and not self.work.lora_rank
+        self.boundary_bytes = self.work.num_tokens * self.shape.structure.width * activations.itemsize
+
+    def _tp_bytes(self, layer: LayerShape) -> float:
+        """In one microbatch. With sequence parallelism, backward gathers each block's input once more."""
+        num_passes = 2 + self.work.recomputes + 0.5 * bool(self.settings.sequence_parallel)
+        return layer.num_reductions * num_passes * 2 * self.boundary_bytes * (1 - 1 / self.dims.tp)
+
+    def _layer_seconds(self, layer: LayerShape) -> float:
+        work, rates = self.work, self.rates
+        num_forwards = 1 + work.recomputes
+        products = 2 * layer.multiplications * (num_forwards + 1 + self.trains_layers)
+        attention = 2 * layer.attention_width * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
+        touched = self.activations.of_layer(layer) * _PASSES_OVER_ACTIVATIONS * (num_forwards + 2)
+        seconds = work.num_tokens * (products + attention) / self.operations + touched / rates.memory
+        if self.dims.tp > 1:
+            seconds += self._tp_bytes(layer) / rates.near + layer.num_reductions * (num_forwards + 1) * rates.latency
+        return max(seconds, _KERNELS * (num_forwards + 2) * rates.launch)
+
+    def _head_seconds(self) -> float:
+        num_logits = self.activations.num_logits
+        num_products = 2 + self.trains_layers + (not self.activations.keeps_logits)
+        products = 2 * num_logits * self.shape.structure.width * num_products
+        return products / self.operations + num_logits * _LOSS_BYTES / self.rates.memory
+
+    def head_cost(self) -> float | None:
+        """The time that a weight of the head takes, beside one of a layer."""
+        layers, num_weights = self.shape.layers, self.shape.vocabulary * self.shape.structure.width
+        if not layers or not num_weights:
+            return None
+        of_layers = sum(map(self._layer_seconds, layers)) / sum(layer.multiplications for layer in layers)
+        return self._head_seconds() / num_weights / of_layers
+
+    def _ring_rate(self, *axes: str) -> float:
+        """A ring leaves a machine through the network card of each of its ranks there."""
+        per_machine = self.hardware.per_machine
+        if self.dims.span(*axes) <= per_machine:
+            return self.rates.near
+        stride = min(self.dims.stride(axis) for axis in axes if self.dims.size(axis) > 1)
+        return min(self.rates.near, self.rates.far * max(per_machine // stride, 1))
+
+    def _together(self, *seconds: float) -> float:
+        """Of work that different parts of the machine do."""
+        return sum(seconds) - self.rates.is_gpu * _HIDDEN_SHARE * (sum(seconds) - max(seconds))
+
+    def _compute_seconds(self, stage: StageShape, pp_bytes: float) -> float:
+        """For one microbatch, with the transfers that it waits for."""
+        rates = self.rates
+        seconds = stage.total(self._layer_seconds) + stage.is_last * self._head_seconds()
+        if rates.is_gpu and self.activations.schedule == "zero-bubble":  # it sends beside a weight gradient
+            return seconds
+        return seconds + pp_bytes / 2 / (rates.near if self.dims.span("pp") <= self.hardware.per_machine else rates.far)
+
+    def of_stage(self, stage: StageShape, residence: Residence) -> StageTime:
+        dims, rates, whole, zero_stage = self.dims, self.rates, stage.whole, stage.zero_stage
+        num_shards = dims.size(*ZERO)
+        num_replicas = dims.size(*GRADIENT) // num_shards
+        pp_bytes = 2 * self.boundary_bytes * self.settings.virtual_stages_per_rank * (dims.pp > 1)
+        compute = self._compute_seconds(stage, pp_bytes)
+
+        latency = len(stage.layers) * rates.latency
+        gather = _Traffic.of(whole.weights * (1 - 1 / num_shards), self._ring_rate(*ZERO), latency)
+        reduce = _Traffic.of(whole.gradient * (1 - 1 / num_shards), self._ring_rate(*ZERO), latency)
+        replica_bytes = 2 * whole.gradient / num_shards * (1 - 1 / num_replicas)
+        replicate = _Traffic.of(replica_bytes, self._ring_rate(*GRADIENT), latency)
+        always_reduces = zero_stage >= 2 or self.settings.placement == "cpu"
+        # Replicas all-reduce a gradient's shard once a step, or whenever it leaves the device.
+        always_replicates = always_reduces and (self.settings.offloads or num_shards == 1)
+        each = [gather] * 2 * (zero_stage == 3) + [reduce] * always_reduces + [replicate] * always_replicates
+        last = [reduce] * (not always_reduces) + [replicate] * (not always_replicates)
+        after = [gather] * (zero_stage < 3)
+
+        host_memory = rates.host_memory / self.hardware.per_machine
+        microbatch = self._together(
+            compute,
+            sum(traffic.seconds for traffic in each),
+            2 * residence.missed_weights / rates.host,
+            residence.missed_gradient / rates.host,
+            3 * residence.missed_gradient / host_memory,  # the host adds it to the sum so far
+        )
+        backward = compute * 2 / 3
+        update = self._together(backward, sum(traffic.seconds for traffic in last)) - backward
+        update += self._update_seconds(stage, residence) + sum(traffic.seconds for traffic in after)
+        sent = stage.total(self._tp_bytes) + pp_bytes + sum(traffic.nbytes for traffic in each)
+        sent = self.num_microbatches * sent + sum(traffic.nbytes for traffic in last + after)
+        return StageTime(microbatch, update, sent)
+
+    def _update_seconds(self, stage: StageShape, residence: Residence) -> float:
+        rates, on_host = self.rates, residence.on_host
+        host_share = on_host.optimizer / max(stage.at_rest.optimizer, 1)
+        stepped = (stage.whole.optimizer + 2 * stage.whole.gradient) * 2 / self.dims.size(*ZERO)
+        on_cores = stepped * host_share * self.hardware.per_machine / rates.host_memory
+        return stepped * (1 - host_share) / rates.memory + self._together(on_cores, on_host.weights / rates.host)
+
+    def of_step(self, stages: list[StageTime]) -> tuple[float, float]:
+        """Its seconds, and the share of them in which the slowest stage waits for the pipeline to fill and drain."""
+        count = self.num_microbatches
+        busy = max(count * stage.microbatch + stage.update for stage in stages)
+        if len(stages) == 1:
+            return busy, 0.0
+        costs = Costs(1, 1 + self.work.recomputes, int(self.trains_layers))
+        sample = min(count, 2 * len(stages))  # past this, more microbatches add work and no waiting
+        idle = _idle_microbatches(self.activations.schedule, len(stages), sample, costs)
+        idle *= sum(stage.microbatch for stage in stages) / len(stages)
+        return busy + idle, idle / (busy + idle)
