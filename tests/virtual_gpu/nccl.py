@@ -65,7 +65,8 @@ def once(function: Callable[..., None]) -> Callable[..., None]:
     def call(*args: object) -> None:
         if waiting:
             with backstage():
-                waiting.pop()(*args)
+                function(*args)
+            waiting.clear()  # only now, since a wait that timed out may be repeated
 
     return call
 
