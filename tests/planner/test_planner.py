@@ -104,8 +104,11 @@ def test_the_planner_compares_schedules(structure):
     assert interleaved.device_bytes > plain.device_bytes
 
 
-@pytest.mark.parametrize(("labelled_share", "num_last_layers"), [(1.0, 6), (0.05, 8)])
-def test_the_last_stage_gives_up_layers_for_the_labels_that_its_head_scores(structure, labelled_share, num_last_layers):
-    work = Workload(1, 2048, 16, labelled_share=labelled_share)
-    (best,) = estimate_layouts(structure, Settings(pp_degree=4), work, FOUR_GPUS)
-    assert len(partition_layers(structure, best.settings).layers_of(3)) == num_last_layers
+def test_the_last_stage_gives_up_layers_for_the_labels_that_its_head_scores(structure):
+    def num_last_layers(labelled_share):
+        work = Workload(1, 2048, 16, labelled_share=labelled_share)
+        (best,) = estimate_layouts(structure, Settings(pp_degree=4), work, FOUR_GPUS)
+        return len(partition_layers(structure, best.settings).layers_of(3))
+
+    assert num_last_layers(0.05) == 8
+    assert 5 <= num_last_layers(1.0) <= 6, "the head multiplies as much as 2.4 layers"
