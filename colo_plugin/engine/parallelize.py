@@ -15,6 +15,8 @@ from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.embedding import reader_of
 from colo_plugin.ops.fused.install import Fusions, can_compile
+from colo_plugin.ops.logits import Head
+from colo_plugin.ops.loss_plan import LossPlan, plan_loss
 from colo_plugin.ops.tuning import tune_linears
 from colo_plugin.params.adoption import adopt, publish
 from colo_plugin.params.parameter import ManagedParam
@@ -48,7 +50,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     fusions = Fusions(structure.modules.values() if fuses else ())
 
     params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
-    linears = tune_linears(structure, patches)
+    linears = tune_linears(structure, patches, partial(Head, plan=_plan_loss(engine, fuses)))
     units = _store_weights(plan, params, engine)
     structure.before_sharding(patches)
     split = SplitLayers(plan.tensor_parallel, linears, context, patches)
@@ -79,6 +81,11 @@ def _make_plan(engine: Engine, prober: Prober) -> Plan:
     build = partial(build_plan, prober.structure, engine.settings, engine.mesh.dims)
     plan = build()
     return build(read_before_layers(plan.specs, prober), plan.tensor_parallel) if engine.pipeline else plan
+
+
+def _plan_loss(engine: Engine, fuses: bool) -> LossPlan:
+    gpu_memory = engine.device.capacity if engine.context.device.type == "cuda" else None
+    return plan_loss(gpu_memory, engine.store.offloads, fuses)
 
 
 def _open_groups(plan: Plan, engine: Engine, num_elements: int) -> None:

@@ -43,14 +43,12 @@ def reader_of(module: nn.Module) -> Reader:
     return _read_embedding if isinstance(module, nn.Embedding) else ManagedParam.read
 
 
-def local_ids(ids: torch.Tensor, param: ManagedParam) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each id's row in this rank's part of the vocabulary, and whether it is there at all."""
+def first_row(ids: torch.Tensor, param: ManagedParam) -> int:
+    """Where this rank's part of the vocabulary starts. An id beyond every part would read as zeros, so it fails."""
     size = param.spec.shape[0]
-    # An id beyond every rank's part would otherwise read as zeros.
     torch._assert_async(((ids >= 0) & (ids < size)).all(), f"A token id is outside the vocabulary of {size}.")
-    ((start, stop),) = param.layout.block(world_rank())[0]
-    is_here = (ids >= start) & (ids < stop)
-    return (ids - start) * is_here, is_here
+    ((start, _),) = param.layout.block(world_rank())[0]
+    return start
 
 
 def look_up(ids: torch.Tensor, param: ManagedParam, padding_idx: int | None) -> torch.Tensor:
@@ -64,20 +62,26 @@ def look_up(ids: torch.Tensor, param: ManagedParam, padding_idx: int | None) -> 
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Any, ids: torch.Tensor, param: ManagedParam, padding_idx: int | None) -> torch.Tensor:
-        rows, is_here = local_ids(ids, param)
+        rows = ids - first_row(ids, param)
         ctx.params = [param]
         ctx.rows = rows
-        ctx.learns = is_here if padding_idx is None else is_here & (ids != padding_idx % param.spec.shape[0])
-        return functional.embedding(rows, param.local()).masked_fill(~is_here.unsqueeze(-1), 0)
+        ctx.skipped = None if padding_idx is None else ids == padding_idx % param.spec.shape[0]
+        if not param.spec.split:
+            return functional.embedding(rows, param.local())
+        is_elsewhere = (rows < 0) | (rows >= param.local_shape[0])
+        ctx.skipped = is_elsewhere if ctx.skipped is None else ctx.skipped | is_elsewhere
+        found = functional.embedding(rows.masked_fill_(is_elsewhere, 0), param.local())
+        return found.masked_fill_(is_elsewhere.unsqueeze(-1), 0)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
-        (param,), rows, learns = ctx.params, ctx.rows, ctx.learns
+        (param,), rows, skipped = ctx.params, ctx.rows, ctx.skipped
 
         @torch.no_grad()
         def add_rows() -> None:
+            values = grad if skipped is None else grad.masked_fill(skipped.unsqueeze(-1), 0)
             with param.gradient() as (buffer, is_garbage):
-                values = grad.masked_fill(~learns.unsqueeze(-1), 0).reshape(rows.numel(), -1).to(buffer.dtype)
+                values = values.reshape(rows.numel(), -1).to(buffer.dtype)
                 (buffer.zero_() if is_garbage else buffer).index_add_(0, rows.flatten(), values)
 
         if param.context.wants_weight_gradients():

@@ -14,8 +14,9 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from colo_plugin.ops.cross_entropy import Transform, fused_cross_entropy
+from colo_plugin.ops.cross_entropy import Scaling, fused_cross_entropy
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
+from colo_plugin.ops.loss_plan import SMALLEST_PLAN, LossPlan
 from colo_plugin.ops.mappings import CopyToTPRegion, GatherFromTPRegion, last_dim_layout
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext
@@ -23,6 +24,7 @@ from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.deferred import Deferred
 from colo_plugin.tensor.operations import METADATA, is_in_place, operation_name
 
+Transform = Callable[[torch.Tensor], torch.Tensor]
 # A kernel that reads through `data_ptr` needs the strides of the real logits too.
 _MEMORY_LAYOUT = {"data_ptr", "stride", "storage_offset", "is_contiguous"}
 _NEEDS_NO_VALUES = METADATA - _MEMORY_LAYOUT - {"set", "register_hook", "retain_grad"}
@@ -33,8 +35,9 @@ _CASTS = {"float", "to", "contiguous"}
 class Head:
     """The forward of a linear layer onto the vocabulary."""
 
-    def __init__(self, linear: LocalLinear) -> None:
+    def __init__(self, linear: LocalLinear, plan: LossPlan = SMALLEST_PLAN) -> None:
         self.linear = linear
+        self.plan = plan
         self.param = linear.param
         self.context = linear.param.context
 
@@ -47,7 +50,7 @@ class Head:
             value.params = [self.param, *filter(None, [self.linear.bias])]
             value.is_small = hidden.shape[:-1].numel() < hidden.shape[-1]
             self.param.late_readers.add(value)
-        return _Expression(self, hidden, (), hidden.dtype, value).as_tensor()
+        return _Expression(self, hidden, (), hidden.dtype, value, Scaling()).as_tensor()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
@@ -107,6 +110,8 @@ class _Expression:
     transforms: tuple[Transform, ...]
     dtype: torch.dtype
     value: _Value
+    scaling: Scaling  # what the transforms amount to
+    most_labels: int | None = None  # if the host knows it for the loss that follows
 
     def as_tensor(self) -> torch.Tensor:
         return _Attach.apply(self.hidden, self.head.param.anchor, self)
@@ -122,7 +127,8 @@ class _Expression:
 
         after = replace(self, value=_Value(lambda: apply(self.value.get()), self.head.context, self.value))
         if name in _ARITHMETIC and not kwargs and all(isinstance(x, int | float) for x in rest):
-            return replace(after, transforms=(*self.transforms, apply))
+            scaling = _then(self.scaling, name, *rest)
+            return scaling and replace(after, transforms=(*self.transforms, apply), scaling=scaling)
         if name in _CASTS and not any(isinstance(x, torch.Tensor) for x in rest):
             like = apply(self.hidden.new_empty(0, dtype=self.dtype))
             if like.device == self.hidden.device and like.is_floating_point():
@@ -135,6 +141,12 @@ class _Expression:
         if name == "getitem" and _keeps_last_dim(rest[0], self.hidden.dim()):
             return replace(after, hidden=self.hidden[rest[0]])
         return None
+
+
+def _then(scaling: Scaling, name: str, number: float = 1.0) -> Scaling | None:
+    if name == "tanh":
+        return Scaling(scaling.scale, 1.0) if scaling.cap is None else None
+    return scaling.times(number if "mul" in name else 1 / number) if number else None
 
 
 def _keeps_last_dim(index: Any, ndim: int) -> bool:
@@ -187,15 +199,37 @@ def _can_fuse(expression: _Expression, target: torch.Tensor, options: dict[str, 
 
 
 def _loss(expression: _Expression, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    labelled = (target != ignore_index).nonzero().squeeze(1)
-    losses = fused_cross_entropy(
-        expression.hidden[labelled], target[labelled], expression.head.linear, expression.transforms
-    )
-    if reduction == "none":
-        losses = losses.new_zeros(len(target)).index_copy(0, labelled, losses)
-    else:
-        losses = losses.sum() / (max(len(labelled), 1) if reduction == "mean" else 1)
+    head, hidden = expression.head, expression.hidden
+    is_labelled = target != ignore_index
+    rows = _rows_to_score(is_labelled, expression.most_labels)
+    if rows is not None:
+        hidden = hidden.index_select(0, rows)
+    counts = is_labelled if rows is None else is_labelled[rows]
+    labels = (target if rows is None else target[rows]) * counts
+    losses = torch.where(counts, fused_cross_entropy(hidden, labels, head.linear, expression.scaling, head.plan), 0)
+    if reduction == "mean":
+        losses = losses.sum() / counts.sum().clamp(min=1)
+    elif reduction == "sum":
+        losses = losses.sum()
+    elif rows is not None:
+        losses = losses.new_zeros(len(target)).index_copy(0, rows, losses)
     return losses if torch.is_autocast_enabled(target.device.type) else losses.to(expression.dtype)
+
+
+def _rows_to_score(is_labelled: torch.Tensor, most_labels: int | None) -> torch.Tensor | None:
+    """The labelled rows, and maybe a few others. `None` is all of them."""
+    if most_labels is None:  # a script's own loss; on a GPU, the host waits here for the forward pass
+        return is_labelled.nonzero().squeeze(1)
+    if most_labels >= len(is_labelled):
+        return None
+    return is_labelled.byte().argsort(descending=True, stable=True)[:most_labels]
+
+
+def with_most_labels(logits: torch.Tensor, count: Callable[[], int]) -> torch.Tensor:
+    """The same logits, for a cross-entropy whose target is certain to have no more than `count()` labels."""
+    if isinstance(logits, LazyLogits) and logits.expression.value.grad_enabled == torch.is_grad_enabled():
+        return replace(logits.expression, most_labels=count()).as_tensor()
+    return logits
 
 
 class _Attach(torch.autograd.Function):

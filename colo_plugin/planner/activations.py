@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings
-from colo_plugin.ops.cross_entropy import BLOCK_ELEMENTS, SMALLEST_BLOCK, keeps_logits
+from colo_plugin.ops.loss_plan import plan_loss
 from colo_plugin.pipeline.schedule import ORDERS, Step
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.shapes import LayerShape, ModelShape, StageShape
@@ -26,7 +26,8 @@ class Activations:
         self.boundary = work.num_tokens * shape.structure.width * shape.itemsize
         self.num_labels = max(int(work.num_tokens * work.labelled_share), 1)
         self.num_logits = self.num_labels * shape.vocabulary
-        self.keeps_logits = keeps_logits(self.num_logits, settings.offloads)
+        self.loss = plan_loss(None, settings.offloads, is_compiled=False)
+        self.keeps_logits = self.loss.keeps(self.num_logits)
 
     def of_layer(self, layer: LayerShape) -> float:
         """What its forward pass keeps for backward, if that does not recompute it."""
@@ -35,7 +36,7 @@ class Activations:
         return self.work.num_tokens * (layer.split_activations * self.itemsize + whole)
 
     def _of_loss(self) -> float:
-        block = min(max(BLOCK_ELEMENTS, self.num_labels * SMALLEST_BLOCK), self.num_logits)
+        block = min(self.num_labels * self.loss.width(self.num_labels), self.num_logits)
         return 4 * (2 * block + (self.num_logits if self.keeps_logits else block)) + 2 * self.boundary
 
     def peak(self, stage: StageShape) -> int:

@@ -1,6 +1,7 @@
 """Whatever a script does with the promised logits, it gets what real ones would give."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from accelerate import Accelerator
 from torch.nn.functional import cross_entropy
 
 from colo_plugin import ColoPlugin
-from colo_plugin.ops import cross_entropy as fused
+from colo_plugin.ops import loss_plan
 from colo_plugin.ops.logits import Head
 from tests.ranks import on_ranks
 from tests.training import DECODER, VOCABULARY, Job, pad, token_rows
@@ -50,23 +51,43 @@ READ = [
 ]
 
 
+def check_counted_labels(accelerator, model, stock):
+    """The model's own loss knows how many labels there are, and never asks the device which."""
+    few = LABELS.masked_fill(torch.arange(LABELS.shape[1]) % 3 > 0, -100)
+    every = LABELS.clamp(min=0)
+    batches = [dict(labels=labels) for labels in (LABELS, few, every)]
+    batches += [dict(labels=few, shift_labels=every), dict(labels=few * 0 - 100, num_items_in_batch=3)]
+    for batch in batches:
+        with mock.patch.object(torch.Tensor, "nonzero", side_effect=AssertionError):
+            got = model(**BATCH, **batch).loss
+        assert_same(accelerator, model, got, stock, stock(**BATCH, **batch).loss)
+    options = dict(labels=every, ignore_index=int(every[0, 1]))
+    assert_same(accelerator, model, model(**BATCH, **options).loss, stock, stock(**BATCH, **options).loss)
+    assert model.loss_function is stock.loss_function
+
+
+def assert_same(accelerator, model, got, stock, want):
+    accelerator.backward(got)
+    want.backward()
+    torch.testing.assert_close(got, want)
+    grads = [[parameter.grad for parameter in each.parameters()] for each in (model, stock)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    model.zero_grad()
+    stock.zero_grad()
+
+
 def compare(kept_elements):
-    fused.BLOCK_ELEMENTS, fused.SMALLEST_BLOCK, fused.KEPT_ELEMENTS = 1, 16, kept_elements
+    loss_plan._BLOCK_ELEMENTS, loss_plan.SMALLEST_BLOCK, loss_plan._KEPT_ELEMENTS = 1, 16, kept_elements
     stock, reads, read = JOB.model(), [], Head.logits
     Head.logits = lambda *args: reads.append(1) or read(*args)
     accelerator = Accelerator(cpu=True, plugins=[ColoPlugin(zero_stage=0)])
     model = accelerator.prepare(copy.deepcopy(stock))
     for loss_of in FUSED + READ:
-        got, want = loss_of(model(**BATCH).logits), loss_of(stock(**BATCH).logits)
-        accelerator.backward(got)
-        want.backward()
+        assert_same(accelerator, model, loss_of(model(**BATCH).logits), stock, loss_of(stock(**BATCH).logits))
         assert bool(reads) == (loss_of in READ)
-        torch.testing.assert_close(got, want)
-        grads = [[parameter.grad for parameter in each.parameters()] for each in (model, stock)]
-        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
-        model.zero_grad()
-        stock.zero_grad()
         reads.clear()
+
+    check_counted_labels(accelerator, model, stock)
 
     embeddings = model.get_input_embeddings()(BATCH["input_ids"])
     torch.autograd.grad(FUSED[0](model(inputs_embeds=embeddings).logits), embeddings)

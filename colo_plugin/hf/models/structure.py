@@ -16,6 +16,7 @@ from colo_plugin.config import Settings
 from colo_plugin.hf.models import weight_adapters
 from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.families import styles_for
+from colo_plugin.hf.models.labels import count_labels_early
 from colo_plugin.hf.models.prompts import prompt_problems
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_linear
@@ -37,7 +38,7 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
     structure.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
     wrappers = weight_adapters.find_wrappers(model)
     structure.weight_adapters = {base: weight_adapters.adapters_of(each) for base, each in wrappers.items()}
-    structure.before_sharding = partial(weight_adapters.install, model)
+    structure.before_sharding = partial(_before_sharding, structure)
     if inner is None:
         return structure
     structure.is_encoder_decoder = bool(getattr(inner.config, "is_encoder_decoder", False))
@@ -58,6 +59,12 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
         structure.sample = partial(_sample, structure)
         structure.before_probe = partial(_turn_off_cache, model)
     return structure
+
+
+def _before_sharding(structure: ModelStructure, patches: Patches) -> None:
+    weight_adapters.install(structure.root, patches)
+    if structure.heads:
+        count_labels_early(structure.root, pretrained_within(structure.root), patches)
 
 
 def _float32_kernels(model: nn.Module) -> list[tuple[object, str, object]]:

@@ -1,0 +1,42 @@
+"""How much memory the loss may take. The engine and the planner both read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+SMALLEST_BLOCK = 2048  # narrower matmuls waste a GPU
+_BLOCK_ELEMENTS = 2**22
+_KEPT_ELEMENTS = 2**26
+
+
+@dataclass(frozen=True)
+class LossPlan:
+    """Counts are of logits."""
+
+    block_elements: int
+    kept_elements: int  # by all the losses that await their backward. Beyond it, backward computes them again.
+    is_compiled: bool
+
+    def width(self, num_rows: int) -> int:
+        """Of a block of the vocabulary. Tensor cores want it aligned."""
+        return max(self.block_elements // max(num_rows, 1) // 256 * 256, SMALLEST_BLOCK)
+
+    def keeps(self, num_logits: int) -> bool:
+        return num_logits <= self.kept_elements
+
+    def working_bytes(self, num_rows: int, vocabulary: int, itemsize: int) -> int:
+        """For one block, beside the logits that are kept."""
+        block = num_rows * min(self.width(num_rows), vocabulary)
+        return block * (2 * itemsize if self.is_compiled else itemsize + 12)
+
+
+def plan_loss(gpu_memory: int | None, offloads: bool, is_compiled: bool) -> LossPlan:
+    """A CPU is quickest on blocks that stay in its cache, and a GPU on few kernels."""
+    memory = gpu_memory or 0
+    block_elements = max(memory // (512 if is_compiled and not offloads else 2048), _BLOCK_ELEMENTS)
+    kept_elements = max(memory // 32, _KEPT_ELEMENTS)
+    # Under offloading, the room is better spent on weights.
+    return LossPlan(block_elements, kept_elements // 8 if offloads else kept_elements, is_compiled)
+
+
+SMALLEST_PLAN = plan_loss(None, offloads=True, is_compiled=False)
