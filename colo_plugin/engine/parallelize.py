@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from colo_plugin.compiled.layers import ModelCompiler
+from colo_plugin.compiled.substitutes import Substitutes
 from colo_plugin.config import refuse
 from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
@@ -74,6 +76,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
     fusions.apply(is_watched, patches)
+    ModelCompiler(structure, partial(Substitutes, linears, split, sequences, context), context, patches).install()
     return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), patches)
 
 

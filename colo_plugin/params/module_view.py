@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from colo_plugin.config import Refusal
 from colo_plugin.params.parameter import ManagedParam
+from colo_plugin.params.slots import call_uncompiled
 
 Reader = Callable[[ManagedParam], torch.Tensor]
 
@@ -24,6 +26,8 @@ class ParameterView(dict[str, Any]):
         self.reader = reader
 
     def __getitem__(self, name: str) -> Any:
+        if is_dynamo_compiling():
+            return call_uncompiled(self.__getitem__, name)
         param = self.params.get(name)
         return self.reader(param) if param and param.context.is_running else super().__getitem__(name)
 

@@ -10,13 +10,21 @@ from enum import IntEnum, auto
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from colo_plugin.params.patches import Patches
 
 Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]  # called with the next forward inwards, and then the arguments
 _ATTRIBUTE = "_colo_slots"
+
+
+@torch.compiler.disable(reason="ColoPlugin compiles whole layers only. Use layer.compile(), or remove fullgraph=True.")
+def call_uncompiled(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A script's own compiled function breaks its graph here, since the plugin's Python has to run on every call."""
+    return function(*args, **kwargs)
 
 
 class Slot(IntEnum):
@@ -27,24 +35,29 @@ class Slot(IntEnum):
     PROBE = auto()
     SEQUENCE_PARALLEL = auto()
     TENSOR_PARALLEL = auto()
+    COMPILE = auto()  # a compiled layer goes without the wrappers of any later slot
     FUSED = auto()
 
 
 class _Entry:
     """What stands in the module's `forward`. Once something has replaced it, it only passes calls on."""
 
-    def __init__(self, slots: _Slots, inner: Forward | None) -> None:
+    def __init__(self, slots: Slots, inner: Forward | None) -> None:
         self.slots = slots
         self.inner = inner  # `None` is the module's own
         update_wrapper(self, inner or slots.bound_forward(), updated=())  # Trainer reads the signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self is self.slots.entry:
-            return self.slots.chain(*args, **kwargs)
-        return (self.inner or self.slots.kernel or self.slots.class_forward)(*args, **kwargs)
+        slots = self.slots
+        forward = slots.chain if self is slots.entry else self.inner or slots.kernel
+        if forward is None:
+            return slots.class_forward(*args, **kwargs)
+        if is_dynamo_compiling():
+            return call_uncompiled(forward, *args, **kwargs)
+        return forward(*args, **kwargs)
 
 
-class _Slots:
+class Slots:
     """One module's wrappers, and the chain of calls that they form."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -53,6 +66,11 @@ class _Slots:
         self.kernel: Forward | None = None
         self.entry: _Entry | None = None
         self.chain: Forward = self.class_forward
+
+    @property
+    def inner(self) -> Forward | None:
+        """What a script or a library has put in place of the class's forward."""
+        return self.entry.inner if self.entry else None
 
     def bound_forward(self) -> Forward:
         return type(self.module).forward.__get__(self.module)
@@ -77,14 +95,18 @@ class _Slots:
                 attributes["forward"] = found.inner
 
 
-def _slots_of(module: nn.Module) -> _Slots:
+def slots_of(module: nn.Module) -> Slots | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def _ensure_slots(module: nn.Module) -> Slots:
     if _ATTRIBUTE not in vars(module):
-        vars(module)[_ATTRIBUTE] = _Slots(module)
+        vars(module)[_ATTRIBUTE] = Slots(module)
     return vars(module)[_ATTRIBUTE]
 
 
 def wrap_forward(module: nn.Module, slot: Slot, wrapper: Wrapper, patches: Patches) -> None:
-    slots = _slots_of(module)
+    slots = _ensure_slots(module)
     patches.on_undo(slots.update)
     patches.set(slots, "wrappers", [*slots.wrappers, (slot, wrapper)])
     slots.update()
@@ -92,7 +114,7 @@ def wrap_forward(module: nn.Module, slot: Slot, wrapper: Wrapper, patches: Patch
 
 def replace_forward(module: nn.Module, kernel: Forward, patches: Patches) -> None:
     """Run `kernel` in place of the module's own forward."""
-    slots = _slots_of(module)
+    slots = _ensure_slots(module)
     patches.on_undo(slots.update)
     patches.set(slots, "kernel", kernel)
     slots.update()

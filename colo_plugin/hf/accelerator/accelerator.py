@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, DynamoBackend
 from torch import nn
 
 from colo_plugin.comm.dims import layout_problems
+from colo_plugin.compiled import requests
+from colo_plugin.compiled.layers import compiler_of
 from colo_plugin.config import refuse
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.optimizer import ShardedOptimizer
@@ -26,6 +28,7 @@ from colo_plugin.hf.models import saving
 from colo_plugin.hf.planning import LoopDriver
 from colo_plugin.hf.session import DrivenPlugin, MixedPrecision, Session, launched_processes
 from colo_plugin.hf.sharing import holders_within, sharded_form
+from colo_plugin.params.patches import Patches
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -82,10 +85,12 @@ class ColoAccelerator(ReplicasAsProcesses):
     def _colo_problems(self) -> Iterator[str]:
         if self.mixed_precision == "fp8":
             yield "fp8 training is not supported. Use bf16."
-        if self.state.dynamo_plugin.backend != "NO":
-            yield "torch.compile cannot trace the plugin's layers. Turn it off."
         if self.parallelism_config is not None:
             yield "parallelism_config and ColoPlugin both shard the model. Remove the former."
+
+    def _colo_compile_request(self) -> requests.Request | None:
+        dynamo = self.state.dynamo_plugin
+        return None if dynamo.backend == DynamoBackend.NO else requests.request_from(**dynamo.to_kwargs())
 
     def _colo_take_precision(self) -> MixedPrecision:
         """The plugin scales the loss itself, so that all ranks skip the same steps."""
@@ -101,7 +106,7 @@ class ColoAccelerator(ReplicasAsProcesses):
         return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        given, model = model, ddp.unwrap(model)
+        given, model = model, requests.plain(ddp.unwrap(requests.unwrapped(model)))
         stock_wraps = self.distributed_type != DistributedType.NO and not evaluation_mode
         if stock_wraps:
             refuse(ddp.handler_problems(self.ddp_handler))
@@ -111,7 +116,11 @@ class ColoAccelerator(ReplicasAsProcesses):
             sharded = self.colo.shard(model)
             for name in ("forward", "_original_forward") if self.native_amp else ():
                 sharded.patches.set(model, name, model.forward)  # so that gather_model undoes the autocast wrapper
-            super().prepare_model(model, device_placement=False, evaluation_mode=True)
+            with Patches() as patches:
+                patches.set(self.state.dynamo_plugin, "backend", DynamoBackend.NO)  # it would compile the whole model
+                super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        if model in self.colo.models:
+            compiler_of(model).set_default(self._colo_compile_request())
         if stock_wraps:
             buffers = self.colo.ensure_engine().buffers
             buffers.follow_first_replica = getattr(self.ddp_handler, "broadcast_buffers", True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.compiled.layers import CACHE_ARGUMENTS, compiler_of
 from colo_plugin.engine.gathering import gathered
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
@@ -92,10 +93,16 @@ def _check_request(sharded: ShardedModel, config: Any, module: Any, args: Any, k
         and not context.state.is_probing
     ):
         raise RuntimeError("output_hidden_states would hold one rank's tokens only. Turn sequence_parallel off.")
+    has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
     if settings.pp > 1:
-        if any(kwargs.get(name) is not None for name in ("cache", "past_key_values", "cache_params")):
+        if has_cache:
             raise RuntimeError("Pipeline stages keep no KV cache. Pass the whole sequence, with use_cache=False.")
         is_asked = kwargs.get("use_cache") or (is_the_librarys(module) and wants("use_cache"))
         if is_asked and takes(module, "use_cache"):
             return without_cache(module, args, kwargs)
+    # Training on labels has no use for the cache that the config turns on, which would keep layers uncompiled.
+    is_training = module.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
+    is_default = kwargs.get("use_cache") is None and not has_cache
+    if is_training and is_default and compiler_of(sharded.root).is_on and names_cache(module):
+        return without_cache(module, args, kwargs)
     return None

@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.comm.world_calls import WorldCalls
+from colo_plugin.compiled import requests
 from colo_plugin.hf.accelerator import ddp
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
@@ -71,7 +72,7 @@ class Runs(Checkpointing):
 
     def _colo_claim_model(self) -> None:
         """Since the last run, the model may have been changed, gathered, or given to another Trainer."""
-        self.model = self.model_wrapped = ddp.unwrap(self.model)
+        self.model = self.model_wrapped = requests.plain(ddp.unwrap(self.model))
         session, optimizer = self.colo, self.optimizer
         sharded = session.models.get(self.model)
         if sharded and optimizer is None and not sharded.is_as_planned():

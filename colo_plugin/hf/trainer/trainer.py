@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 from colo_plugin.comm.connections import world_group
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.comm.world_calls import WorldCalls
+from colo_plugin.compiled import requests
 from colo_plugin.config import refuse
 from colo_plugin.hf.accelerator import batches
 from colo_plugin.hf.accelerator.accelerator import connect_cpu_ranks, rival_problems
@@ -92,6 +93,7 @@ class ColoTrainer(Runs, Trainer):
         return super()._build_accelerator_args(**kwargs) | {"plugins": [plugin]}
 
     def _colo_after_init(self) -> None:
+        self.model = self.model_wrapped = requests.plain(self.model)
         settings = self.colo.settings
         own = _argument_problems(self.args, settings.splits_model)
         refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])

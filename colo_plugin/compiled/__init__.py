@@ -1,0 +1,1 @@
+"""`torch.compile`, a layer at a time."""
