@@ -121,6 +121,11 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self.device = device
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise dynamo would compile nothing."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         device = self.device
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
