@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import nn
 
 from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
@@ -42,6 +43,7 @@ def build_plan(
     dims: ParallelDims,
     read_early: frozenset[str] = frozenset(),
     tensor_parallel: TensorPlan | None = None,
+    autocast_dtype: torch.dtype | None = None,
 ) -> Plan:
     """`read_early` names parameters and buffers seen in use before the first layer, which the first stage then holds.
 
@@ -51,22 +53,26 @@ def build_plan(
     partition = partition_layers(structure, settings)
     pp_stages = assign_stages(structure, partition, read_early)
     job_zero_stage = settings.zero if dims.size(*ZERO) > 1 else 0
+    multiplying = {*structure.linears, *structure.embeddings}
+    read_as_stored = {name for _, module, name in structure.uses if module not in multiplying}
 
     def specify(name: str, parameter: nn.Parameter) -> ParamSpec:
         # Norms and biases are too small to be worth moving, so they stay whole and on the device.
         is_small = parameter.dim() < 2
         zero_stage = min(job_zero_stage, 1) if is_small else job_zero_stage
         shard_axes = ZERO if zero_stage else ()
+        is_paged = not is_small and (zero_stage == 3 or settings.offloads)
+        is_cast = is_paged and name not in read_as_stored
         return ParamSpec(
             name=name,
             shape=parameter.shape,
-            dtypes=DTypes.of(parameter.dtype),
+            dtypes=DTypes.of(parameter.dtype, autocast_dtype if is_cast else None),
             is_trainable=parameter.requires_grad,
             split=tensor_parallel.splits.get(parameter),
             pp_stages=pp_stages[name],
             unit=None if is_small else structure.unit_of(name),
             zero_stage=zero_stage,
-            is_paged=not is_small and (zero_stage == 3 or settings.offloads),
+            is_paged=is_paged,
             shard_axes=shard_axes,
             replicate_axes=tuple(axis for axis in GRADIENT if axis not in shard_axes),
         )

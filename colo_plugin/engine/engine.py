@@ -52,7 +52,9 @@ class Engine:
         self.settings = settings
         self.mesh = mesh
         self.autocast_dtype = autocast_dtype
-        self.device = open_device(mesh.device, settings.device_memory, emulate=settings.placement is not None)
+        self.device = open_device(
+            mesh.device, settings.device_memory, settings.placement is not None, settings.offloads
+        )
         self.context = PassContext(mesh.tp, self.device.torch_device)
         self.statistics = Statistics(self.device, mesh)
         self.store = ParamStore(self.device, mesh, self.context, settings.placement, self._sample_memory)
@@ -158,10 +160,12 @@ class Engine:
 
     @contextmanager
     def _finishing_backward(self, is_last: bool) -> Iterator[None]:
+        """Outside a pipeline, the gradients are finished right after the last pass, which finishes the pass too."""
         with self.device.computing(), self.context.using(is_backward=True, is_last_backward=is_last):
             yield
             self.context.run_overlapped()
-            self.store.finish_backward()
+            if self.pipeline or not is_last:
+                self.store.finish_backward()
         self.statistics.sample("backward")
 
     def _join_bare_backward(self) -> None:

@@ -43,6 +43,8 @@ class Gradients:
         self.zeroed: set[ManagedParam] = set()  # they have a gradient of zeros even if they get no other
         self.never_zeroed: set[ManagedParam] = set()  # since their last step
         self._has_post_hooks = 0  # on any rank
+        self._my_flags: list[bool] = []  # as the last step's gradient was finished, and their maximum over the ranks
+        self._agreed_flags: list[int] = []
         self._dropped: set[ManagedParam] = set()
         self._overflows: list[torch.Tensor] = []  # noted when unscaling, since clamping by value would hide them
 
@@ -86,11 +88,14 @@ class Gradients:
         with store.device.computing():
             store.context.run_overlapped()
             self.hooks.flush()
-            store.finish_gradients()
             mine = [param in store.touched for param in self.params]
             mine.append(may_have_edits(self.params))
             mine.append(any(param.post_accumulate_hooks for param in self.params))
-            *flags, was_edited, self._has_post_hooks = self.mesh.world.all_reduce_max(mine, "which weights learn")
+            has_news = store.finish_gradients(has_news=mine != self._my_flags)
+            if has_news or self.mesh.replica.size > 1:  # that told only of the data-parallel ranks
+                self._my_flags = mine
+                self._agreed_flags = self.mesh.world.all_reduce_max(mine, "which weights learn")
+            *flags, was_edited, self._has_post_hooks = self._agreed_flags
             self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
             store.sum_across_stages(self.touched)
         store.touched.update(param for param in self.touched if param.storage is not None)
@@ -255,7 +260,8 @@ class Gradients:
             grads += [grad for _, grad in self.shards(among)]
             for device in {grad.device for grad in grads}:
                 if device.type != "cpu" or factor.item() != 1:  # asking a GPU would stall it
-                    torch._foreach_mul_([grad for grad in grads if grad.device == device], factor.to(device))
+                    with self.store.device.all_cores():
+                        torch._foreach_mul_([grad for grad in grads if grad.device == device], factor.to(device))
         return norm
 
     def clamp(self, parameters: Iterable[torch.Tensor], limit: float) -> None:

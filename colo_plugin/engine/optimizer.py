@@ -14,6 +14,7 @@ from colo_plugin.config import refuse
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE, is_elementwise
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.gradient_views import slice_share
+from colo_plugin.engine.host_adam import Update, adam_update, is_plain_adam
 from colo_plugin.engine.optimizer_state import Binding, StateByParameter, add_state_dict_hooks
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
@@ -53,6 +54,7 @@ class ShardedOptimizer:
     def follow_script(self) -> None:
         """It may have added a group, thawed a parameter, or replaced the state, as `load_state_dict` does."""
         optimizer, state = self.optimizer, self.state
+        self.engine.device.finish_background()
         self._prefer_fused()
         state.held.counters_follow = any(g.get("fused") or g.get("capturable") for g in optimizer.param_groups)
         params, _ = self.gradients.sort(self.parameters())
@@ -127,8 +129,9 @@ class ShardedOptimizer:
         slices = [each for each in self.slices() if each.param in (gradients.touched or ())]
         with device.on_host():
             self.store.before_update()
+        postponed = {} if overflowed else self._postpone(slices, grads)
         if not overflowed:
-            for each in slices:
+            for each in (each for each in slices if each.param not in postponed):
                 each.stepped.grad = grads.pop(each.param) if each.stop else each.stepped.detach()
             with device.stepping(), self._on_slices():
                 self.optimizer.step()
@@ -137,10 +140,28 @@ class ShardedOptimizer:
         del grads
         if gradients.loss_scale:
             gradients.loss_scale.update(overflowed)
-        self._after_step()
+        self._after_step(postponed)
         if not overflowed:
             self._run_hooks(_STEP_HOOKS[1])
         return not overflowed
+
+    def _postpone(
+        self, slices: list[ParamSlice], grads: dict[ManagedParam, torch.Tensor]
+    ) -> dict[ManagedParam, Update]:
+        """The steps that the host can take while the next forward pass begins. The script must hold no view of them."""
+        held = self.state.held
+        if not self.store.offloads or held.is_exposed or not is_plain_adam(self.optimizer):
+            return {}
+        group_of = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
+        updates = {}
+        for each in slices:
+            param = each.param
+            is_private = param not in self.gradients.lent and param not in self.gradients.assigned
+            if each.stop and is_private and param.public in group_of and self.store.can_step_in_background(param):
+                state = held.get(each.stepped, {})
+                if update := adam_update(each.stepped, grads[param], group_of[param.public], state):
+                    updates[param] = update
+        return updates
 
     def _run_hooks(self, name: str) -> None:
         for hook in list(getattr(self.optimizer, name).values()):
@@ -158,7 +179,7 @@ class ShardedOptimizer:
         self.gradients.finish()
         with self.engine.device.on_host():
             self.store.before_update()
-        self._after_step()
+        self._after_step({})
         return loss
 
     def _before_step(self) -> None:
@@ -176,11 +197,11 @@ class ShardedOptimizer:
                 "zero, where torch would add to the old one."
             )
 
-    def _after_step(self) -> None:
+    def _after_step(self, postponed: dict[ManagedParam, Update]) -> None:
         self.store.count_optimizer_state()
         self.engine.statistics.sample("optimizer")
         self.gradients.stepped |= self.members
         self.gradients.never_zeroed |= self.members
         with self.engine.device.on_host():
-            self.store.after_update()
+            self.store.after_update(postponed)
         self.engine.finish_step()

@@ -124,6 +124,8 @@ class _Entries(MutableMapping[str, Any]):
         self.state = state
 
     def __getitem__(self, key: str) -> Any:
+        self.state.store.device.finish_background()
+        self.state.held.is_exposed = True
         value = self.held[key]
         is_elementwise = key != "step" and getattr(value, "shape", None) == self.slice.stepped.shape
         if is_elementwise and is_sliced(self.slice.param):
@@ -135,6 +137,7 @@ class _Entries(MutableMapping[str, Any]):
         return self[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
+        self.state.store.device.finish_background()
         param, stepped = self.slice.param, self.slice.stepped
         if key == "step" or not isinstance(value, torch.Tensor) or whole_shape(value) != param.spec.shape:
             self.held[key] = self.state.keep_other(stepped, value)

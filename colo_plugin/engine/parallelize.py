@@ -81,7 +81,8 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
 
 
 def _make_plan(engine: Engine, prober: Prober) -> Plan:
-    build = partial(build_plan, prober.structure, engine.settings, engine.mesh.dims)
+    dims = engine.mesh.dims
+    build = partial(build_plan, prober.structure, engine.settings, dims, autocast_dtype=engine.autocast_dtype)
     plan = build()
     return build(read_before_layers(plan.specs, prober), plan.tensor_parallel) if engine.pipeline else plan
 

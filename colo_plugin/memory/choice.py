@@ -9,9 +9,11 @@ from colo_plugin.memory.device import Device
 from colo_plugin.memory.emulated import EmulatedDevice
 
 
-def open_device(torch_device: torch.device, capacity: int | None = None, emulate: bool = False) -> Device:
+def open_device(
+    torch_device: torch.device, capacity: int | None = None, emulate: bool = False, offloads: bool = False
+) -> Device:
     if torch_device.type == "cuda":
-        return CudaDevice(torch_device, capacity)
+        return CudaDevice(torch_device, capacity, offloads)
     return EmulatedDevice(capacity) if emulate or capacity else Device(torch.device("cpu"))  # tensors have no index
 
 

@@ -40,6 +40,10 @@ class OutOfDeviceMemory(torch.OutOfMemoryError):
 Wait = Callable[[], None]
 
 
+def no_wait() -> None:
+    pass
+
+
 class Device:
     """The CPU as the compute device, with no limit. Subclasses add a separate memory."""
 
@@ -50,21 +54,25 @@ class Device:
         self.torch_device = torch_device
         self.capacity = capacity or sys.maxsize
         self.held: Counter[tuple[Place, Kind]] = Counter()
+        self._totals: Counter[Place] = Counter()
         self.moved: Counter[Place] = Counter()  # bytes, by destination
         self.entries: dict[int, Place] = {}
         self.peak = 0
         self._process = psutil.Process()
         self._pool = BufferPool()
+        self.on_shortage: Callable[[], None] = no_wait  # frees what it can, before an allocation is tried again
 
-    def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
-        return self.enter(self._allocate(numel, dtype, place, kind), place, kind)
+    def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind, is_copied: bool = True) -> torch.Tensor:
+        """On the host, only what `is_copied` to or from the device in every step takes scarce pinned memory."""
+        is_pinned = place == Place.HOST and is_copied and kind != Kind.OPTIMIZER
+        return self.enter(self._allocate(numel, dtype, place, is_pinned), place, kind)
 
     def borrow(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         """Like `empty`, for a buffer of a size that is soon freed and soon needed again."""
         with self.on_host():
             return self.enter(self._pool.empty(numel, dtype), place, kind)
 
-    def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+    def _allocate(self, numel: int, dtype: torch.dtype, place: Place, is_pinned: bool) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype)
 
     def enter(self, tensor: torch.Tensor, place: Place, kind: Kind) -> torch.Tensor:
@@ -73,14 +81,17 @@ class Device:
         if id(storage) not in self.entries:
             self.entries[id(storage)] = place
             self.held[place, kind] += storage.nbytes()
+            self._totals[place] += storage.nbytes()
             weakref.finalize(storage, self._strike, id(storage), kind, storage.nbytes()).atexit = False
         return tensor
 
     def _strike(self, key: int, kind: Kind, nbytes: int) -> None:
-        self.held[self.entries.pop(key), kind] -= nbytes
+        place = self.entries.pop(key)
+        self.held[place, kind] -= nbytes
+        self._totals[place] -= nbytes
 
     def model_bytes(self, place: Place = Place.DEVICE) -> int:
-        return sum(self.held[place, kind] for kind in Kind)
+        return self._totals[place]
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
         """Start a copy between the host and the device. Call the result before using `target` or freeing either."""
@@ -89,11 +100,28 @@ class Device:
 
     def _start_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
         target.copy_(source)
-        return lambda: None
+        return no_wait
 
-    def moved_to(self, tensor: torch.Tensor, place: Place, kind: Kind) -> torch.Tensor:
+    def add_to_host(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
+        """Start adding a flat tensor on the device to one on the host. Call the result as that of `copy`."""
+        self.moved[Place.HOST] += source.nbytes
+        return self._start_adding(target, source)
+
+    def _start_adding(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
+        def add() -> None:
+            with self.on_host():
+                target.add_(source)
+
+        return add
+
+    def in_background(self, task: Callable[[], None]) -> Wait:
+        """Start work on host tensors, after any that was started before."""
+        task()
+        return no_wait
+
+    def moved_to(self, tensor: torch.Tensor, place: Place, kind: Kind, is_copied: bool = True) -> torch.Tensor:
         """A finished copy of `tensor`, which lies in the other place."""
-        target = self.empty(tensor.numel(), tensor.dtype, place, kind).view(tensor.shape)
+        target = self.empty(tensor.numel(), tensor.dtype, place, kind, is_copied).view(tensor.shape)
         self.copy(target, tensor, place)()
         return target
 
@@ -109,8 +137,18 @@ class Device:
     def _peak_since_reset(self) -> int:
         return self.used()
 
+    def finish_uploads(self) -> None:
+        """Before the host changes what they read."""
+
+    def finish_background(self) -> None:
+        """Before anything else touches what `in_background` works on."""
+
     def synchronize(self) -> None:
-        """Wait for all copies, before the host changes what they read."""
+        """Wait for all copies and all background work."""
+
+    def all_cores(self) -> AbstractContextManager[Any]:
+        """The context of large operations on the host's tensors."""
+        return nullcontext()
 
     def computing(self) -> AbstractContextManager[Any]:
         """The context of forward and backward passes."""

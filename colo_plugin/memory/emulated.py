@@ -44,7 +44,7 @@ class EmulatedDevice(Device):
         self.rule = _Rule.ON_HOST
         self.is_watching = False
 
-    def _allocate(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
+    def _allocate(self, numel: int, dtype: torch.dtype, place: Place, is_pinned: bool) -> torch.Tensor:
         with self.on_host():
             return torch.empty(numel, dtype=dtype)
 

@@ -67,10 +67,10 @@ class _LookUp(torch.autograd.Function):
         ctx.rows = rows
         ctx.skipped = None if padding_idx is None else ids == padding_idx % param.spec.shape[0]
         if not param.spec.split:
-            return functional.embedding(rows, param.local())
+            return param.look_up(rows)
         is_elsewhere = (rows < 0) | (rows >= param.local_shape[0])
         ctx.skipped = is_elsewhere if ctx.skipped is None else ctx.skipped | is_elsewhere
-        found = functional.embedding(rows.masked_fill_(is_elsewhere, 0), param.local())
+        found = param.look_up(rows.masked_fill_(is_elsewhere, 0))
         return found.masked_fill_(is_elsewhere.unsqueeze(-1), 0)
 
     @staticmethod

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -39,6 +39,9 @@ class Storage(Protocol):
 
     def read(self, param: ManagedParam) -> torch.Tensor:
         """The local values, on the device. They are gathered if need be."""
+
+    def read_as(self, param: ManagedParam, dtype: torch.dtype) -> torch.Tensor:
+        """The same in a compute dtype, in which they may have been gathered or kept."""
 
     def lend(self, param: ManagedParam) -> torch.Tensor | None:
         """The same for the model's own code, if the parameter's unit is running."""
@@ -79,6 +82,13 @@ class LateReader(Protocol):
 Destination = Callable[[], AbstractContextManager[tuple[torch.Tensor, bool]]]
 
 
+class Cast(NamedTuple):
+    """A whole weight in the compute dtype."""
+
+    values: torch.Tensor
+    version: int  # of the weight that it was made from
+
+
 @dataclass(frozen=True)
 class LocalView:
     """How a block that runs on this rank's heads or features sees a parameter."""
@@ -114,6 +124,7 @@ class ManagedParam:
         self.view: LocalView | None = None
         self.num_whole_reads = 0
         self.slicing: Hashable = None  # equal for parameters that ZeRO cuts alike
+        self.cast: Cast | None = None
         # What the script does with it.
         self.gradients: GradientViews | None = None
         self.hooks: Hooks = OrderedDict()
@@ -124,6 +135,7 @@ class ManagedParam:
         self.data_in_hook: Callable[[], torch.Tensor] | None = None  # gives `.data` while the model's hooks run
         self.late_readers: weakref.WeakSet[LateReader] = weakref.WeakSet()
         self.is_exposed = False  # the script may have written to the weights, or may hold a way to
+        self.has_views = False  # of its stored share, through which the script may write unseen
         self.version = 0  # of `leaf`, when edits were last checked
         self.was_aliased = False  # since then
         self.was_edited = False  # on this rank, in a way that its other holders must match
@@ -156,12 +168,14 @@ class ManagedParam:
         self.was_aliased = False
 
     def note_alias(self, alias: torch.Tensor) -> None:
+        self.cast = None
         self.is_exposed = True
         self.was_aliased = True
         self.aliases = [each for each in self.aliases if each() is not None]
         self.aliases.append(weakref.ref(alias))
 
     def displace(self, values: torch.Tensor) -> None:
+        self.cast = None
         self.is_exposed = True
         self.was_aliased = True
         self.displaced = values
@@ -172,7 +186,9 @@ class ManagedParam:
             NATIVE["data"].__set__(tensor, values)
 
     def before_write(self, is_certain: bool) -> None:
+        self.cast = None
         self.is_exposed = True
+        self.has_views |= not is_certain
         self.was_edited |= is_certain
         if self.storage is not None:
             self.storage.before_write(self)
@@ -207,7 +223,7 @@ class ManagedParam:
     def dtype(self) -> torch.dtype:
         """As the running pass reads it."""
         dtypes = self.spec.dtypes
-        return dtypes.reduced if self.context.state.upcasts and dtypes.stored.is_floating_point else dtypes.gathered
+        return dtypes.reduced if self.context.state.upcasts and dtypes.stored.is_floating_point else dtypes.stored
 
     def local(self) -> torch.Tensor:
         if self.storage is not None:
@@ -218,7 +234,14 @@ class ManagedParam:
 
     def local_as(self, dtype: torch.dtype) -> torch.Tensor:
         """For a product in `dtype`. Fetch it again in backward, so that no graph pins a copy."""
-        return self.local().to(dtype)
+        return self.local().to(dtype) if self.storage is None else self.storage.read_as(self, dtype)
+
+    def look_up(self, rows: torch.Tensor) -> torch.Tensor:
+        """Rows of the local block. Under autocast, a paged table is gathered in the compute dtype, as in FSDP."""
+        gathered = self.spec.dtypes.gathered
+        is_cast = gathered != self.spec.dtypes.stored and torch.is_autocast_enabled(rows.device.type)
+        table = self.local_as(gathered) if is_cast and not self.context.state.upcasts else self.local()
+        return nn.functional.embedding(rows, table).to(self.dtype)
 
     def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
         assert self.storage is not None

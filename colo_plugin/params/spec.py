@@ -16,14 +16,15 @@ class DTypes:
     """The dtypes that one parameter has on its way through a step."""
 
     stored: torch.dtype
-    gathered: torch.dtype
+    gathered: torch.dtype  # autocast's, for paged float32 weights that only products and lookups read
     reduced: torch.dtype  # of the gradient, and of what the optimizer steps
     master: torch.dtype | None  # `None` where the optimizer steps the stored weights themselves
 
     @classmethod
-    def of(cls, dtype: torch.dtype) -> DTypes:
+    def of(cls, dtype: torch.dtype, cast_to: torch.dtype | None = None) -> DTypes:
         wide = torch.promote_types(dtype, torch.float32)
-        return cls(stored=dtype, gathered=dtype, reduced=wide, master=None if wide == dtype else wide)
+        gathered = cast_to if cast_to and dtype == torch.float32 else dtype
+        return cls(stored=dtype, gathered=gathered, reduced=wide, master=None if wide == dtype else wide)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.memory.device import Device, Place, Wait
+from colo_plugin.memory.device import Device, Place, Wait, no_wait
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.zero.chunking import ChunkSpec, FlatLayout
 from colo_plugin.zero.grad_bucket import GradBucket
@@ -20,6 +20,7 @@ class Chunk:
 
     def __init__(
         self,
+        index: int,
         spec: ChunkSpec,
         params: Sequence[ManagedParam],
         length: int,
@@ -30,6 +31,7 @@ class Chunk:
         evict_gradient: Callable[[Chunk], None],
     ) -> None:
         group = mesh.group(*spec.common.shard_axes)
+        self.index = index
         self.spec = spec
         self.params = params
         self.is_tied = any(len(param.owners) > 1 for param in params)
@@ -45,6 +47,7 @@ class Chunk:
     def move_to(self, place: Place) -> None:
         """No reduction may be in flight."""
         self.weights.reshard()
+        self.weights.finish_update()
         self.gradient.move_to(place)
         self.weights.move_to(place)
         self.optimizer.follow_weights()
@@ -55,8 +58,24 @@ class Chunk:
         self.gradient.spec = self.spec.common
         self.optimizer.add_slices()
 
-    def publish_update(self) -> Wait:
-        """After a step, bring the stored weights of every rank up to date."""
-        self.weights.reshard()
-        self.optimizer.write_back()
-        return self.weights.all_gather_update()
+    @property
+    def can_step_in_background(self) -> bool:
+        """Not if a collective follows, or if the script may hold a view that it could use meanwhile."""
+        is_private = not any(param.has_views for param in self.params)
+        return self.place == Place.HOST and self.weights.steps_all_it_stores and is_private
+
+    def publish_update(self, steps: Sequence[Callable[[], None]]) -> Wait:
+        """Take these `steps` that the optimizer has left, and bring the stored weights of every rank up to date."""
+        self.weights.forget_copies()
+        if not self.can_step_in_background:
+            self.optimizer.write_back()
+            return self.weights.all_gather_update()
+
+        def update() -> None:
+            for step in steps:
+                step()
+            self.optimizer.write_back()
+            self.weights.refresh_cast()
+
+        self.weights.finish_update = self.gradient.finish_update = self.weights.device.in_background(update)
+        return no_wait

@@ -38,10 +38,20 @@ class ChunkSpec:
         return _aligned(max(longest, 1), ALIGNMENT * self.num_shards)
 
     def footprint(self, length: int) -> Footprint:
+        """Of the whole, with the weights as they are gathered."""
+        return self._as_stored(length)._replace(weights=length * self.common.dtypes.gathered.itemsize)
+
+    def _as_stored(self, length: int) -> Footprint:
         return Footprint.of(length, self.common.dtypes.stored.itemsize, self.common.is_trainable)
 
     def at_rest(self, length: int) -> Footprint:
-        return self.footprint(length).at_rest(self.common.zero_stage, self.num_shards)
+        return self._as_stored(length).at_rest(self.common.zero_stage, self.num_shards)
+
+    def on_host(self, length: int) -> Footprint:
+        """At rest there: only a shard of the gradient at any stage above 0, and the weights' cast beside them."""
+        held, dtypes = self.at_rest(length), self.common.dtypes
+        cast = held.weights // dtypes.stored.itemsize * dtypes.gathered.itemsize * (dtypes.gathered != dtypes.stored)
+        return held._replace(weights=held.weights + cast, gradient=self._as_stored(length).gradient // self.num_shards)
 
 
 def group_into_chunks(specs: Iterable[ParamSpec], dims: ParallelDims) -> list[ChunkSpec]:
@@ -106,7 +116,9 @@ def fit_on_device(chunks: Sequence[tuple[ChunkSpec, int]], room: int) -> list[bo
     fits = []
     for spec, length in chunks:
         held = spec.at_rest(length)
-        extra = held.optimizer + held.gradient * (zero_stage >= 2) + held.weights * (zero_stage == 3)
+        # Below stage 3, the stored weights take the place of the gathered ones.
+        weights = held.weights - spec.footprint(length).weights * (zero_stage < 3)
+        extra = held.optimizer + held.gradient * (zero_stage >= 2) + weights
         fits.append(extra <= room)
         room -= extra * fits[-1]
     return fits

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.memory.device import Device, Kind, Place
+from colo_plugin.memory.device import Device, Kind, Place, Wait, no_wait
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.zero.chunking import FlatLayout
 from colo_plugin.zero.tp_gradients import sum_over_tp
@@ -44,6 +44,7 @@ class GradBucket:
         self.shard: torch.Tensor | None = None
         self.has_shard = False  # between steps, `shard` is kept and holds garbage
         self.owes_replicas = False  # `shard` is an average over the shard group only
+        self.finish_update: Wait = no_wait  # the host's step may still be reading `shard`
         self._kept_buffer: torch.Tensor | None = None
 
     @property
@@ -93,7 +94,8 @@ class GradBucket:
             pending.wait()
             pending = self.replicate_group.all_reduce(part)
             num_terms *= self.replicate_group.size
-        yield
+        if num_terms > 1 or self.place == Place.DEVICE:  # otherwise the download can start at once
+            yield
         pending.wait()
         if flat is self._kept_buffer:
             self.shard = part.div_(num_terms) if num_terms > 1 else part
@@ -119,16 +121,16 @@ class GradBucket:
         if self.shard is None:
             self.shard = device.empty(len(part), part.dtype, self.place, Kind.GRADIENTS)
         if self.place == Place.HOST:
-            staged = self.shard if is_first else device.borrow(len(part), part.dtype, Place.HOST, Kind.GRADIENTS)
-            wait = device.copy(staged, part, Place.HOST)
+            if scale != 1:
+                part.mul_(scale)  # the device is much the quicker
+            self.finish_update()
+            wait = device.copy(self.shard, part, Place.HOST) if is_first else device.add_to_host(self.shard, part)
             yield
             wait()
-            part = staged
-        with device.on_host():
-            if not is_first:
-                self.shard.add_(part, alpha=scale)
-            elif part is not self.shard or scale != 1:
-                torch.mul(part, scale, out=self.shard)
+        elif is_first:
+            torch.mul(part, scale, out=self.shard)
+        else:
+            self.shard.add_(part, alpha=scale)
 
     def average_over_replicas(self) -> Iterator[None]:
         """An average and not a sum, so what was already averaged stays as it is."""
@@ -146,6 +148,7 @@ class GradBucket:
             if self.shard is None:
                 dtype = self.spec.dtypes.reduced
                 self.shard = self.device.empty(self.layout.shard_length, dtype, self.place, Kind.GRADIENTS)
+            self.finish_update()
             self.shard.zero_()
             self.has_shard = True
 

@@ -47,6 +47,8 @@ class Loans:
                 refuse_edit(f"Editing {param.spec.name} in place")
 
     def allows(self, param: ManagedParam, unit: Unit, is_recomputing: bool) -> bool:
+        if param.spec.dtypes.gathered != param.spec.dtypes.stored:
+            return False  # most code asks only for a linear layer's dtype, which must not fetch the exact values
         if not is_recomputing:
             is_inside = unit in self.running and len(param.owners) == 1 and not _would_pin_a_cast(param)
             self.is_lent[param] = is_inside and self.is_lent.get(param, True)

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
 
 from colo_plugin.comm.group import Group
-from colo_plugin.zero.chunk import Chunk
 
-MOST_REDUCTIONS_IN_FLIGHT = 2
+LONGEST_PAUSE = 32  # passes
+MOST_PASSES_BEFORE_BACKWARD = 32  # a gather of metrics counts as one
+
+
+class Action(Enum):
+    REDUCE = auto()
+    GATHER = auto()
+    GATHER_UNCAST = auto()  # in the stored dtype, where that is not the one that is gathered
+
+
+class Collective(NamedTuple):
+    action: Action
+    chunk: int  # its index in the store
 
 
 class Remaining(IntEnum):
@@ -21,59 +33,129 @@ class Remaining(IntEnum):
     THIS_PASS = 2
 
 
-@dataclass(frozen=True)
-class Request:
-    """The collectives that one rank needs next, or that all have agreed on."""
+class Status(NamedTuple):
+    """Where one rank is. In an agreed status, each field is the maximum over the ranks."""
 
-    gather: Sequence[Chunk] = ()
-    reduce: Sequence[Chunk] = ()
-    remaining: Remaining = Remaining.THIS_PASS
-    is_last_backward: bool = False
+    remaining: int = Remaining.THIS_PASS
+    kind: int = 0  # equal for passes that should need the same collectives; 0 if this one foretells nothing
+    is_last_backward: int = False
+    has_graph: int = False
+    has_news: int = True  # for the engine, which otherwise skips an agreement of its own
+
+
+class Turn(NamedTuple):
+    """Collectives that every rank starts together."""
+
+    collectives: Sequence[Collective]
+    status: Status
+
+
+@dataclass
+class _Order:
+    """The turns of one kind of pass, as last recorded."""
+
+    turns: list[Turn] = field(default_factory=list)
+    num_misses: int = 0
+    pause: int = 0  # passes to agree on turn by turn, before the record is trusted again
+
+
+@dataclass
+class _Pass:
+    key: Hashable
+    order: _Order
+    depth: int  # the passes since the forward pass whose backward is awaited
+    is_replayed: bool
+    ahead: deque[Turn]
+    replayed: list[Turn] = field(default_factory=list)
+    was_needed: list[bool] = field(default_factory=list)  # by this rank, for each collective of `replayed`
+    record: list[Turn] = field(default_factory=list)
+    has_missed: bool = False
 
 
 class Lockstep:
-    """Before each collective, every rank all-reduces a mask of the chunks that it needs, and all act on the union.
+    """Every rank starts the turns that this kind of pass took last time, in that order, whether it needs them or not.
 
-    A rank that has finished its pass keeps serving the others. So a skipped layer, an unused expert, another eviction,
-    an extra forward pass or a shorter generation cannot hang the job.
+    A rank that needs anything else first starts the rest of them. The ranks then all-reduce a mask of what they need,
+    on the host, and act on the union. One that has finished its pass keeps serving the others. So a skipped layer, an
+    unused expert, another eviction, an extra forward pass or a shorter generation cannot hang the job.
+
+    Only agreed values decide which turns come next, so that is the same on all the ranks.
     """
 
-    def __init__(self, group: Group, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, group: Group) -> None:
         self.group = group
-        self.chunks = chunks
+        self._possible: list[Collective] = []
+        self._orders: dict[Hashable, _Order] = {}
+        self._pass: _Pass | None = None
 
-    def agree(self, mine: Request) -> Request:
+    def add(self, collectives: Iterable[Collective]) -> None:
+        self._possible = sorted([*self._possible, *collectives], key=lambda each: (each.action.value, each.chunk))
+
+    def turns(self, wanted: Sequence[Collective], status: Status) -> Iterator[Turn]:
+        """Up to the last that `wanted` is in. With nothing wanted, up to the next agreement."""
         if self.group.size == 1:
-            return mine
-        mask = [chunk in wanted for wanted in (mine.gather, mine.reduce) for chunk in self.chunks]
-        *union, remaining, is_last_backward = self.group.all_reduce_max(
-            [*mask, mine.remaining, mine.is_last_backward], "the next ZeRO gather or reduction"
-        )
-        count = len(self.chunks)
-        return Request(
-            gather=[chunk for chunk, is_wanted in zip(self.chunks, union[:count], strict=True) if is_wanted],
-            reduce=[chunk for chunk, is_wanted in zip(self.chunks, union[count:], strict=True) if is_wanted],
-            remaining=Remaining(remaining),
-            is_last_backward=bool(is_last_backward),
-        )
+            yield Turn(wanted, status)
+            return
+        missing = set(wanted)
+        current = self._pass
+        while current and current.ahead:
+            turn = current.ahead.popleft()
+            current.replayed.append(turn)
+            current.was_needed += [each in missing for each in turn.collectives]
+            missing.difference_update(turn.collectives)
+            yield turn
+            if wanted and not missing:
+                return
+        yield self._agree(missing, status)
+
+    def _agree(self, missing: set[Collective], mine: Status) -> Turn:
+        current = self._pass
+        mask = [each in missing for each in self._possible]
+        values = [-mine.kind, *mine, *mask, *(current.was_needed if current else ())]
+        agreed = iter(self.group.all_reduce_max(values, "the next ZeRO gather or reduction"))
+        lowest_kind = -next(agreed)
+        status = Status(*(next(agreed) for _ in mine))
+        turn = Turn(tuple(each for each in self._possible if next(agreed)), status)
+        if current:
+            _record(current, turn, was_needed=agreed)
+        elif status.kind and status.kind == lowest_kind:
+            self._begin((status.kind, turn.collectives), depth=0)
+        if status.remaining < Remaining.THIS_PASS:
+            self._end(status)
+        return turn
+
+    def _begin(self, key: Hashable, depth: int) -> None:
+        order = self._orders.setdefault(key, _Order())
+        is_replayed = bool(order.turns) and not order.pause
+        self._pass = _Pass(key, order, depth, is_replayed, deque(order.turns if is_replayed else ()))
+
+    def _end(self, status: Status) -> None:
+        ended, self._pass = self._pass, None
+        if ended is None:
+            return
+        order = ended.order
+        order.turns = ended.record
+        if ended.has_missed:  # a wrong order costs more than agreements do
+            order.pause = min(2**order.num_misses, LONGEST_PAUSE)
+            order.num_misses += order.pause < LONGEST_PAUSE
+        elif ended.is_replayed:
+            order.num_misses = max(order.num_misses - 1, 0)
+        else:
+            order.pause = max(order.pause - 1, 0)
+        # Every rank is on its way to a backward pass, so the next pass needs no agreement to begin.
+        awaits_backward = status.remaining == Remaining.BACKWARD and (status.has_graph or ended.depth)
+        if awaits_backward and ended.depth < MOST_PASSES_BEFORE_BACKWARD:
+            self._begin((ended.key,), ended.depth + 1)
 
 
-class Reductions:
-    """Gradient reductions in flight, oldest first. Starting one moves each of the others a step on."""
-
-    def __init__(self) -> None:
-        self.in_flight: deque[tuple[Chunk, Iterator[None]]] = deque()
-
-    def __contains__(self, chunk: Chunk) -> bool:
-        return any(other is chunk for other, _ in self.in_flight)
-
-    def start(self, chunk: Chunk, steps: Iterator[None]) -> None:
-        next(steps)
-        self.in_flight = deque([entry for entry in self.in_flight if next(entry[1], entry) is None])
-        self.in_flight.append((chunk, steps))
-        self.finish(leaving=MOST_REDUCTIONS_IN_FLIGHT)
-
-    def finish(self, leaving: int = 0) -> None:
-        while len(self.in_flight) > leaving:
-            _, steps = self.in_flight.popleft()
-            deque(steps, maxlen=0)
+def _record(current: _Pass, turn: Turn, was_needed: Iterator[int]) -> None:
+    """Keep the replayed collectives that any rank needed, and then those just agreed on."""
+    for replayed in current.replayed:
+        if needed := tuple(each for each in replayed.collectives if next(was_needed)):
+            current.record.append(Turn(needed, replayed.status))
+    current.replayed = []
+    current.was_needed = []
+    if turn.collectives:
+        # A replayed turn must not pass for the end of the others' passes.
+        current.record.append(Turn(turn.collectives, Status(is_last_backward=turn.status.is_last_backward)))
+        current.has_missed = current.is_replayed

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+
+import torch
 
 from colo_plugin.comm.group import Group
 from colo_plugin.memory.device import Device, Place
@@ -14,11 +15,13 @@ from colo_plugin.memory.stats import MemStatsCollector
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.chunking import ChunkSpec, fit_on_device
-from colo_plugin.zero.lockstep import Lockstep, Reductions, Remaining, Request
+from colo_plugin.zero.lockstep import Action, Collective, Lockstep, Remaining, Status, Turn
+from colo_plugin.zero.reductions import Reductions
 from colo_plugin.zero.trace import AccessTrace, Unit, Visit
 
 MARGIN = 1.25  # on measured non-model memory: batches of one shape still differ in masks and routing
 TRAINING = "training"
+MOST_PASSES_TOLD_APART = 1024  # in one step
 
 
 def _make_policy(placement: str | None, collector: MemStatsCollector, tp: Group) -> TensorPlacementPolicy | None:
@@ -40,12 +43,14 @@ class Pager:
         device: Device,
         context: PassContext,
         lockstep: Lockstep,
+        all_chunks: Sequence[Chunk],
         placement: str | None,
         on_period: Callable[[], None],
     ) -> None:
         self.device = device
         self.context = context
         self.lockstep = lockstep
+        self.all_chunks = all_chunks
         self.on_period = on_period
         self.reductions = Reductions()
         self.collector = MemStatsCollector(device)
@@ -57,56 +62,108 @@ class Pager:
         self.activity: Hashable = TRAINING
         self.trace = self.traces[TRAINING]
         self.current: Visit | None = None
+        self._num_passes = 0  # of training, in this step
+        self._held_weights: dict[Chunk, None] = {}  # gathered, or at least since `_reshard_idle` last looked
+        self._has_evicted_gradients = False  # after the warm-up
 
     def add(self, chunk: Chunk) -> None:
-        self.chunks.append(chunk)
-        self.by_recency[chunk] = None
+        actions = [Action.REDUCE]
+        if chunk.weights.is_sharded:
+            actions += [Action.GATHER, Action.GATHER_UNCAST] if chunk.weights.is_cast else [Action.GATHER]
+        self.lockstep.add(Collective(action, chunk.index) for action in actions)
+        if chunk.spec.common.is_paged:
+            self.chunks.append(chunk)
+            self.by_recency[chunk] = None
 
     def begin(self, activity: Hashable, batch: tuple[int, int] | None = None) -> None:
         self.activity = activity
         self.trace = self.traces[activity]
+        self._num_passes += activity == TRAINING
         if batch is not None:
             self.trace.batch = batch
 
     def finish_cycle(self, activity: Hashable) -> None:
         self.traces[activity].finish_cycle()
         self.collector.finish_step()
+        if activity == TRAINING:
+            self._num_passes = 0
 
     def _note_model_data(self) -> None:
         if self.auto:  # reading the memory in use is slow, and nothing else needs the forecast
             self.collector.note_model_data()
 
-    def request(self, mine: Request) -> Request:
-        """Start these collectives, and whichever the other ranks ask for."""
-        agreed = self.lockstep.agree(replace(mine, is_last_backward=self.context.state.is_last_backward))
-        for chunk in agreed.reduce:
-            if chunk in self.reductions:
-                self.reductions.finish()
-            if demand := chunk.gradient.bytes_to_reduce:
-                self.make_room(demand, can_reduce=False)
-            self.reductions.start(chunk, chunk.gradient.reduce(agreed.is_last_backward))
-        for chunk in agreed.gather:
-            was_away = chunk.weights.whole is None
-            if was_away:  # the others' requests may have taken the room made for this rank's
-                self.make_room(chunk.weights.nbytes, can_reduce=False)
-            chunk.weights.start_gather()
-            if was_away and chunk not in mine.gather:
-                chunk.weights.reshard()
-        return agreed
+    def _status(self, remaining: Remaining, has_news: bool) -> Status:
+        state = self.context.state
+        is_backward = state.is_backward or state.is_last_backward
+        is_training = self.activity == TRAINING
+        is_warmup = bool(self.chunks) and not self.trace.known  # it prefetches nothing, so its order is another
+        kind = 0
+        if (state.is_forward or is_backward) and not (is_warmup or state.is_probing):
+            place_in_step = min(self._num_passes, MOST_PASSES_TOLD_APART)
+            kind = 1 + 4 * place_in_step + (2 + state.is_last_backward if is_backward else is_training)
+        return Status(remaining, kind, state.is_last_backward, state.is_forward and state.has_graph, has_news)
 
-    def serve_the_others(self, remaining: Remaining) -> None:
-        while self.request(Request(remaining=remaining)).remaining > remaining:
+    def _request(
+        self, wanted: Sequence[Collective], remaining: Remaining = Remaining.THIS_PASS, has_news: bool = True
+    ) -> Status:
+        """Start these collectives, and whichever the other ranks start before or with them."""
+        for turn in self.lockstep.turns(wanted, self._status(remaining, has_news)):
+            self._take(turn, wanted)
+        return turn.status
+
+    def _take(self, turn: Turn, wanted: Sequence[Collective]) -> None:
+        for collective in turn.collectives:
+            chunk = self.all_chunks[collective.chunk]
+            if collective.action == Action.REDUCE:
+                if chunk in self.reductions:
+                    self.reductions.finish()
+                if self.auto and (demand := chunk.gradient.bytes_to_reduce):
+                    self.make_room(demand, can_reduce=False)
+                self.reductions.start(chunk, chunk.gradient.reduce(bool(turn.status.is_last_backward)))
+                continue
+            weights = chunk.weights
+            dtype = weights.gathered_dtype if collective.action == Action.GATHER else weights.dtype
+            # The others' collectives may have taken the room made for this rank's.
+            if self.auto and (weights.whole is None or weights.whole.dtype != dtype):
+                self.make_room(weights.nbytes(dtype), can_reduce=False)
+            if collective in wanted and weights.whole is None:
+                weights.start_gather(dtype)
+            else:
+                weights.serve_gather(dtype)
+
+    def serve_the_others(self, remaining: Remaining, has_news: bool = True) -> Status:
+        while (agreed := self._request((), remaining, has_news)).remaining > remaining:
             pass
+        return agreed
 
     def reduce(self, chunks: Sequence[Chunk]) -> None:
         self._note_model_data()
-        self.request(Request(reduce=chunks))
+        self._request([Collective(Action.REDUCE, chunk.index) for chunk in chunks])
         self._note_model_data()
 
     def evict_gradient(self, chunk: Chunk) -> None:
+        self._has_evicted_gradients |= bool(self.trace.known)
         if chunk.gradient.working.payload is not None:
-            self.request(Request(reduce=[chunk]))
+            self._request([Collective(Action.REDUCE, chunk.index)])
         self.reductions.finish()
+
+    def will_evict(self, chunk: Chunk) -> bool:
+        """Whether this complete gradient will soon have to make way. It then leaves while the next layer runs."""
+        if not (self.auto and self._has_evicted_gradients and chunk in self.by_recency):
+            return False
+        return not chunk.gradient.keeps_buffer and self.auto.excess(2 * chunk.gradient.nbytes, warmup=False) > 0
+
+    def need_uncast(self, chunk: Chunk) -> None:
+        """The next visit reads its weights in the stored dtype."""
+        self.trace.note_uncast(chunk)
+        if (whole := chunk.weights.whole) is not None and whole.dtype != chunk.weights.dtype:
+            chunk.weights.reshard()
+
+    def _dtype_of(self, chunk: Chunk) -> torch.dtype:
+        return chunk.weights.dtype if chunk in self.trace.stay_uncast else chunk.weights.gathered_dtype
+
+    def _bytes_to_gather(self, chunks: Sequence[Chunk]) -> int:
+        return sum(chunk.weights.nbytes(self._dtype_of(chunk)) for chunk in chunks)
 
     def visit(self, unit: Unit, needs_weights: bool, is_boundary: bool = False) -> None:
         is_new = self.current is None or self.current.unit is not unit
@@ -149,19 +206,24 @@ class Pager:
         self.current = None
 
     def _gather(self, unit: Unit) -> None:
-        self.make_room(sum(chunk.weights.nbytes for chunk in _missing(unit)))
+        self.make_room(self._bytes_to_gather(_missing(unit)))
         self._start_gathers(_missing(unit))
         # Asked for apart, so that the wanted chunks arrive first.
         early = _missing(self.trace.upcoming(unit))
-        if early and self._make_room_to_prefetch(sum(chunk.weights.nbytes for chunk in early)):
+        if early and self._make_room_to_prefetch(self._bytes_to_gather(early)):
             self._start_gathers(early)
 
     def _start_gathers(self, chunks: list[Chunk]) -> None:
-        if sharded := [chunk for chunk in chunks if chunk.weights.is_sharded]:
-            self.request(Request(gather=sharded))
+        wanted = []
+        for chunk in (chunk for chunk in chunks if chunk.weights.is_sharded):
+            is_as_planned = self._dtype_of(chunk) == chunk.weights.gathered_dtype
+            wanted.append(Collective(Action.GATHER if is_as_planned else Action.GATHER_UNCAST, chunk.index))
+        if wanted:
+            self._request(wanted)
         for chunk in chunks:
+            self._held_weights[chunk] = None
             if not chunk.weights.is_sharded:
-                chunk.weights.start_gather()
+                chunk.weights.start_gather(self._dtype_of(chunk))
         self._pin_current()
         self._note_model_data()
 
@@ -206,6 +268,8 @@ class Pager:
         if self.auto:
             if self.auto.excess(demand, is_warmup) <= 0:
                 return
+            if self._make_room_behind_reduction(demand, is_warmup):
+                return
             self.reductions.finish()
             if can_move_chunks:
                 self._move_chunks_to_host(demand, is_warmup, can_reduce)
@@ -213,16 +277,39 @@ class Pager:
                 pass  # a reduction may itself take room, for the other ranks' requests
         elif can_reduce:
             if self.policy:
-                self.policy.evict_tensors(self._held(can_reduce=False))
+                self._pin_current()
+                self.policy.evict_tensors([chunk.weights.gathered for chunk in self._held_weights])
             self._reshard_idle()
         self._note_model_data()
+
+    def _make_room_behind_reduction(self, demand: int, is_warmup: bool) -> bool:
+        """Waiting for the newest reduction would idle the device, so in backward spare weights go first."""
+        assert self.auto is not None
+        if is_warmup or not self.reductions.in_flight or not is_in_autograd():
+            return False
+        self.reductions.finish(leaving=1)
+        upcoming = self.trace.upcoming(self.current.unit) if self.current else None
+        prefetched = [chunk.weights.gathered for chunk in upcoming.chunks] if upcoming else []
+        spare = [tensor for tensor in self._held(can_reduce=False) if tensor not in prefetched]
+        if self.auto.excess(demand, warmup=False) > sum(tensor.nbytes for tensor in spare):
+            return False
+        self.auto.evict_tensors(spare, demand, False, self.trace.uses, self.trace.position)
+        self._note_model_data()
+        return True
+
+    def drop_spare_weights(self) -> None:
+        """The device ran out although the forecast fitted. This takes no collective, so one rank may do it alone."""
+        for tensor in self._held(can_reduce=False):
+            tensor.evict()
 
     def _reshard_idle(self) -> None:
         """A tied embedding stays for the step: as the head it is there at the peak of memory anyway."""
         self._pin_current()
-        for chunk in self.chunks:
-            if chunk.weights.gathered.state == TensorState.HOLD and not (chunk.is_tied and self.activity == TRAINING):
+        for chunk in list(self._held_weights):
+            is_kept = chunk.is_tied and self.activity == TRAINING
+            if chunk.weights.gathered.state != TensorState.COMPUTE and not is_kept:
                 chunk.weights.reshard()
+                del self._held_weights[chunk]
 
     def _move_chunks_to_host(self, demand: int, is_warmup: bool, can_reduce: bool) -> None:
         """The last resort, when evicting all that is held would not do."""

@@ -15,6 +15,7 @@ class OptimizerState(defaultdict[torch.Tensor, dict[str, Any]]):
     """One optimizer's state, by the tensors that it steps."""
 
     counters_follow = False  # fused optimizers keep their step counts beside the parameters
+    is_exposed = False  # the script may hold views of it
 
 
 @dataclass(frozen=True, eq=False)

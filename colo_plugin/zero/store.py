@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -14,10 +14,12 @@ from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
+from colo_plugin.zero.capacity import Sized, require_room_on_host, require_room_to_load, resting_bytes
+from colo_plugin.zero.casts import Casts
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.chunking import ChunkSpec
 from colo_plugin.zero.lending import Loans
-from colo_plugin.zero.lockstep import Lockstep, Remaining, Request
+from colo_plugin.zero.lockstep import Lockstep, Remaining
 from colo_plugin.zero.pager import TRAINING, Pager
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.stored_weights import StoredWeights
@@ -50,8 +52,11 @@ class ParamStore:
         self._chunk_of: dict[ManagedParam, Chunk] = {}
         self.weights = StoredWeights(device, self._chunks, self._chunk_of)
         self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
-        self._lockstep = Lockstep(mesh.group(*GRADIENT), self._chunks)
-        self._pager = Pager(device, context, self._lockstep, placement, on_period)
+        self._lockstep = Lockstep(mesh.group(*GRADIENT))
+        self._pager = Pager(device, context, self._lockstep, self._chunks, placement, on_period)
+        self._casts = Casts(device)
+        if self._pager.auto:
+            device.on_shortage = self._pager.drop_spare_weights
         self._loans = Loans(self._read_flat)
         self._is_accumulating = False  # a backward pass has run in this step, on every rank
         self._arrivals: Counter[Chunk] = Counter()
@@ -66,27 +71,29 @@ class ParamStore:
         tp = self.mesh.tp
         # Under `auto` the tp ranks must evict alike, so their chunks are equally long.
         sized = [(spec, spec.length(range(tp.size) if self._pager.auto else [tp.index])) for spec in specs]
-        self._require_room_to_load(sized)
+        require_room_to_load(sized, self.device, self.offloads)
+        if self.offloads:
+            require_room_on_host([*_sized(self._chunks), *sized], self.device, self.placement, with_adam=False)
         by_name = {param.spec.name: param for param in params}
         units: defaultdict[str, Unit] = defaultdict(Unit)
         for (spec, length), place in zip(sized, self._first_places(sized), strict=True):
             members = [by_name[member.name] for member in spec.members]
             evict = self._pager.evict_gradient
-            chunk = Chunk(spec, members, length, self.mesh, self.device, place, self.offloads, evict)
+            chunk = Chunk(len(self._chunks), spec, members, length, self.mesh, self.device, place, self.offloads, evict)
             self._chunks.append(chunk)
+            self._pager.add(chunk)
             self.zero_stage = max(self.zero_stage, spec.common.zero_stage)
             if spec.common.is_paged:
                 assert spec.common.unit is not None
                 self._unit_of[chunk] = units[spec.common.unit]
                 self._unit_of[chunk].chunks.append(chunk)
-                self._pager.add(chunk)
             for param in members:
                 self._chunk_of[param] = chunk
                 self.weights.load(param, param.public)
                 on_loaded(param)
         return dict(units)
 
-    def _first_places(self, sized: list[tuple[ChunkSpec, int]]) -> list[Place]:
+    def _first_places(self, sized: list[Sized]) -> list[Place]:
         paged = [(spec, length) for spec, length in sized if spec.common.is_paged]
         places = deque([Place.HOST if self.offloads else Place.DEVICE] * len(paged))
         if auto := self._pager.auto:
@@ -94,22 +101,13 @@ class ParamStore:
             places = deque(self._pager.choose_places(paged, unknown + self.device.model_bytes()))
         return [places.popleft() if spec.common.is_paged else Place.DEVICE for spec, _ in sized]
 
-    def _require_room_to_load(self, sized: list[tuple[ChunkSpec, int]]) -> None:
-        """Fail before any weight moves. Optimizer state is not counted, since evaluation and SGD have none."""
-        needed = self.device.model_bytes()
-        by_unit: Counter[str | None] = Counter()
-        for spec, length in sized:
-            if spec.common.is_paged:
-                whole = spec.footprint(length)
-                by_unit[spec.common.unit] += whole.weights + whole.gradient
-            if not (spec.common.is_paged and self.offloads):
-                needed += spec.at_rest(length).weights
-        needed += max(by_unit.values(), default=0)
-        self.device.require(needed, "the weights that stay on the device and the largest layer")
-
     def require_room_for_moments(self) -> None:
-        if not self.offloads:
-            self.device.require(_resting_bytes(self._chunks), "weights, gradients and optimizer state")
+        """Every rank calls it."""
+        if self.offloads:
+            with self.mesh.world.failing_together("making room for the optimizer"):
+                require_room_on_host(_sized(self._chunks), self.device, self.placement, with_adam=True)
+        else:
+            self.device.require(resting_bytes(_sized(self._chunks)), "weights, gradients and optimizer state")
 
     # Stored weights
 
@@ -120,9 +118,13 @@ class ParamStore:
         return self._chunk_of[param].place if param in self._chunk_of else Place.DEVICE
 
     def before_write(self, param: ManagedParam) -> None:
-        if param.spec.is_paged and not self.context.is_running:
-            self._chunk_of[param].weights.reshard()
-            self.device.synchronize()
+        if param.spec.is_paged:
+            weights = self._chunk_of[param].weights
+            weights.finish_update()
+            weights.is_cast_stale = True
+            if not self.context.is_running:
+                weights.reshard()
+                self.device.synchronize()
 
     def thaw(self, param: ManagedParam) -> None:
         self._chunk_of[param].thaw()
@@ -132,6 +134,10 @@ class ParamStore:
     def begin_forward(self, activity: Hashable | None, num_tokens: int, length: int) -> None:
         """Passes of one `activity` use the layers in one order. `None` is a training step."""
         self.weights.take_in_lent()
+        self._casts.before_forward()
+        for chunk in self._unit_of if self.offloads else ():
+            if chunk.weights.is_cast and any(param.has_views for param in chunk.params):
+                chunk.weights.is_cast_stale = True
         self._pager.begin(activity or TRAINING, (num_tokens, length))
 
     def begin_backward(self) -> None:
@@ -151,12 +157,30 @@ class ParamStore:
         if param.displaced is not None:
             return param.displaced
         chunk = self._chunk_of[param]
-        if unit := self._unit_of.get(chunk):
-            self._pager.visit(unit, needs_weights=True)
+        if chunk in self._unit_of:
+            self._fetch_as_stored(chunk)
         return chunk.weights.read(param.spec.name)
 
-    def _read_flat(self, chunk: Chunk) -> torch.Tensor:
+    def read_as(self, param: ManagedParam, dtype: torch.dtype) -> torch.Tensor:
+        chunk = self._chunk_of[param]
+        if (unit := self._unit_of.get(chunk)) and dtype == chunk.weights.gathered_dtype:
+            self._pager.visit(unit, needs_weights=True)
+            values = chunk.weights.read(param.spec.name)
+        else:
+            values = self.read(param)
+        if values.dtype == dtype:
+            return values
+        if unit or param.displaced is not None or dtype.itemsize >= values.itemsize:
+            return values.to(dtype)
+        return self._casts.read(param, values, dtype)
+
+    def _fetch_as_stored(self, chunk: Chunk) -> None:
+        if chunk.weights.is_cast:
+            self._pager.need_uncast(chunk)
         self._pager.visit(self._unit_of[chunk], needs_weights=True)
+
+    def _read_flat(self, chunk: Chunk) -> torch.Tensor:
+        self._fetch_as_stored(chunk)
         return chunk.weights.read_flat()
 
     def lend(self, param: ManagedParam) -> torch.Tensor | None:
@@ -183,7 +207,7 @@ class ParamStore:
         bucket.written.add(param)
         self.touched.add(param)
         self._arrivals[chunk] += 1
-        if self._arrivals[chunk] == self._expected.get(chunk, len(chunk.params)) and self._is_due(chunk):
+        if self._arrivals[chunk] == self._expected.get(chunk, len(chunk.params)):
             self._full.append(chunk)
 
     def _is_due(self, chunk: Chunk) -> bool:
@@ -194,12 +218,15 @@ class ParamStore:
 
     def _reduce_full(self) -> None:
         full, self._full = self._full, []
-        if due := [chunk for chunk in full if chunk.gradient.written]:
+        written = (chunk for chunk in full if chunk.gradient.written)
+        if due := [chunk for chunk in written if self._is_due(chunk) or self._pager.will_evict(chunk)]:
             self._pager.reduce(due)
 
-    def _serve_if(self, anyone_may_ask: bool, remaining: Remaining) -> None:
+    def _serve_if(self, anyone_may_ask: bool, remaining: Remaining, has_news: bool = True) -> bool:
+        """Returns whether any of the ranks has news."""
         if anyone_may_ask and self._lockstep.group.size > 1:
-            self._pager.serve_the_others(remaining)
+            return bool(self._pager.serve_the_others(remaining, has_news).has_news)
+        return has_news
 
     def finish_forward(self) -> None:
         may_evict_gradients = self.placement == "auto" and self._is_accumulating
@@ -209,24 +236,29 @@ class ParamStore:
         self._pager.rest()
         self._pager.finish_cycle(self._pager.activity)
 
-    def finish_backward(self) -> None:
+    def finish_backward(self, has_news: bool = True) -> bool:
+        """Returns whether any data-parallel rank `has_news`, which rides on the agreement that ends the pass."""
+        is_last = self.context.state.is_last_backward
         self._expected.update(self._arrivals)
         self._arrivals.clear()
-        self._full.clear()
+        self._reduce_full()
         if due := [chunk for chunk in self._chunks if chunk.gradient.written and self._is_due(chunk)]:
             self._pager.reduce(due)
-        self._serve_if(self.context.state.is_last_backward or self.zero_stage >= 2 or self.offloads, Remaining.NOTHING)
+        has_news = self._serve_if(is_last or self.zero_stage >= 2 or self.offloads, Remaining.NOTHING, has_news)
         self._is_accumulating = True
-        self._pager.reductions.finish()
+        if is_last or not self._pager.auto:  # `auto` finishes them when it needs their room
+            self._pager.reductions.finish()
         self._pager.rest()
+        return has_news
 
     # The step's gradient
 
-    def finish_gradients(self) -> None:
+    def finish_gradients(self, has_news: bool) -> bool:
         with self.context.using(is_last_backward=True):
-            self.finish_backward()
+            has_news = self.finish_backward(has_news)
         for chunk in self._chunks:  # those that only an earlier microbatch reached
             deque(chunk.gradient.average_over_replicas(), maxlen=0)
+        return has_news
 
     def _tied_chunks(self, learning: Collection[ManagedParam]) -> Iterator[tuple[Chunk, Group]]:
         for chunk in self._chunks:
@@ -242,7 +274,7 @@ class ParamStore:
             bucket = chunk.gradient
             if not bucket.has_shard:
                 with self.context.using(is_last_backward=True):
-                    self._pager.request(Request(reduce=[chunk]))
+                    self._pager.reduce([chunk])
                 self._pager.reductions.finish()
             if self.offloads:
                 self._pager.make_room(bucket.shard_nbytes)
@@ -289,6 +321,7 @@ class ParamStore:
     def gradient_of(self, param_slice: ParamSlice) -> torch.Tensor | None:
         """As far as it has been reduced."""
         bucket = self._chunk_of[param_slice.param].gradient
+        bucket.finish_update()
         return param_slice.view(bucket.shard) if bucket.has_shard and bucket.shard is not None else None
 
     def drop_gradients(self, params: Collection[ManagedParam], lent: Collection[ManagedParam], is_final: bool) -> None:
@@ -306,6 +339,7 @@ class ParamStore:
                 bucket.written.difference_update(dropped)
                 for param_slice in filter(None, map(chunk.optimizer.slices.get, dropped)) if bucket.has_shard else ():
                     assert bucket.shard is not None
+                    bucket.finish_update()
                     param_slice.view(bucket.shard).zero_()
 
     def end_accumulation(self) -> None:
@@ -323,14 +357,18 @@ class ParamStore:
     def _trainable(self) -> list[Chunk]:
         return [chunk for chunk in self._chunks if chunk.spec.common.is_trainable]
 
+    def can_step_in_background(self, param: ManagedParam) -> bool:
+        return self._chunk_of[param].can_step_in_background
+
     def before_update(self) -> None:
+        self._casts.before_update()
         trainable = self._trainable()
         for chunk in trainable:
             chunk.weights.reshard()
         if self._pager.auto:
             lasting = sum(chunk.optimizer.bytes_of_first_step for chunk in trainable if chunk.place == Place.DEVICE)
-            gathered_after = [chunk for chunk in trainable if chunk.spec.common.zero_stage in (1, 2)]
-            passing = max((chunk.weights.nbytes for chunk in gathered_after if chunk.place == Place.HOST), default=0)
+            on_host = (chunk.weights for chunk in trainable if chunk.place == Place.HOST)
+            passing = max((each.stored.nbytes for each in on_host if not each.steps_all_it_stores), default=0)
             # The optimizer already holds views of the gradients, so the chunks stay where they are.
             self._pager.make_room(lasting + passing, can_reduce=False, can_move_chunks=False)
         self.device.synchronize()
@@ -340,9 +378,15 @@ class ParamStore:
         for chunk in self._chunks:
             chunk.optimizer.count_state()
 
-    def after_update(self) -> None:
+    def after_update(self, steps: Mapping[ManagedParam, Callable[[], None]]) -> None:
+        """`steps` are those that the optimizer has left to the background, where they follow the model's order."""
         self._pager.finish_cycle(TRAINING)
-        for wait in [chunk.publish_update() for chunk in self._trainable()]:
+        self._casts.after_update()
+        waits = []
+        with self.device.all_cores():
+            for chunk in self._trainable():
+                waits.append(chunk.publish_update([steps[param] for param in chunk.params if param in steps]))
+        for wait in waits:
             wait()
         self._has_stepped = True
 
@@ -352,8 +396,8 @@ class ParamStore:
             self._has_stepped = False
             resident = [chunk for chunk in self._chunks if chunk not in self._unit_of]
             with self.device.on_host():
-                self._pager.settle_places(_resting_bytes(resident))
+                self._pager.settle_places(resting_bytes(_sized(resident)))
 
 
-def _resting_bytes(chunks: Sequence[Chunk]) -> int:
-    return sum(sum(chunk.spec.at_rest(chunk.layout.length)) for chunk in chunks)
+def _sized(chunks: Sequence[Chunk]) -> list[Sized]:
+    return [(chunk.spec, chunk.layout.length) for chunk in chunks]

@@ -32,6 +32,7 @@ class StoredWeights:
         if param.displaced is not None:
             return 0, param.displaced.numel(), param.displaced.view(-1)
         weights = self._chunk_of[param].weights
+        weights.finish_update()
         overlap = weights.overlap(param.spec.name)
         return overlap.start, overlap.stop, weights.stored[overlap.within]
 
@@ -62,6 +63,7 @@ class StoredWeights:
 
     def take_edits(self) -> None:
         """Bring the chunks and the master weights up to date with what the script has assigned or edited."""
+        self.device.finish_background()
         self.take_in_lent()
         displaced = {param: chunk for param, chunk in self._chunk_of.items() if param.displaced is not None}
         for param, chunk in displaced.items():
@@ -76,8 +78,10 @@ class StoredWeights:
 
     def refresh(self, params: Collection[ManagedParam]) -> None:
         """These were changed from outside, so their copies and master weights are stale."""
+        for param in params:
+            param.cast = None
         for chunk in {self._chunk_of[param] for param in params if param in self._chunk_of}:
-            chunk.weights.reshard()
+            chunk.weights.forget_copies()
             chunk.optimizer.reset_master()
 
 

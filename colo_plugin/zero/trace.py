@@ -44,6 +44,9 @@ class AccessTrace:
     seen: list[Visit] = field(default_factory=list)
     uses: list[list[StatefulTensor]] = field(default_factory=list)
     position: int = -1
+    # Chunks whose weights were needed in the stored dtype: in this cycle, and in it or the last.
+    read_uncast: set[Chunk] = field(default_factory=set)
+    stay_uncast: set[Chunk] = field(default_factory=set)
     batch: Size = (0, 0)  # of the latest forward pass
     # The largest batch of each unit, since one that was skipped has not met the largest of all.
     recorded: dict[Unit, Size] = field(default_factory=dict)
@@ -67,6 +70,10 @@ class AccessTrace:
         sizes = zip(self._batch_of(unit, is_backward), self.recorded[unit], strict=True)
         return math.prod(max(now / max(was, 1), 1) for now, was in sizes)
 
+    def note_uncast(self, chunk: Chunk) -> None:
+        self.read_uncast.add(chunk)
+        self.stay_uncast.add(chunk)
+
     def advance(self, unit: Unit) -> Visit:
         self.seen.append(Visit(unit))
         later = range(self.position + 1, len(self.known))
@@ -88,5 +95,7 @@ class AccessTrace:
         self.known = self.seen or self.known
         self.seen = []
         self.position = -1
+        self.stay_uncast = self.read_uncast
+        self.read_uncast = set()
         self.uses = [visit.tensors() for visit in self.known]
         self.recorded = dict(self.met)

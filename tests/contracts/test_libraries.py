@@ -84,6 +84,7 @@ def test_trainer_still_has_and_calls_each_method_that_the_plugin_extends(name):
         (DPOTrainer, "compute_ref_log_probs"),
         (torch.Tensor, "_make_wrapper_subclass"),
         (torch._C, "DisableTorchFunctionSubclass"),
+        (torch._C, "_accelerator_setAllocatorSettings"),
     ],
 )
 def test_a_private_name_still_exists(owner, name):

@@ -1,16 +1,22 @@
 """Model data moves between the host and the GPU, and the trained model is still the stock Trainer's."""
 
+import mmap
+import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from colo_plugin.memory import StatefulTensor, TensorState
+from colo_plugin.memory import StatefulTensor, TensorState, host_worker
+from colo_plugin.memory.choice import default_device
+from colo_plugin.memory.host_worker import HostWorker
+from colo_plugin.memory.pinned import pinned_empty
 from tests.cuda.gpus import on_gpus, virtual_gpu
 from tests.cuda.jobs import PLAIN, RECOMPUTING, SHALLOW, GpuJob, check
 from tests.oracle import Oracle
 from tests.training import GLOBAL_BATCH, token_rows
-from tests.zero.jobs import IN_ORDER, RECOMPUTE, moved_in_last_step, skip_layers
+from tests.zero.jobs import IN_ORDER, RECOMPUTE, moved_in_last_step, predictions, skip_layers
 
 pytestmark = pytest.mark.cuda
 
@@ -56,6 +62,47 @@ def test_auto_stays_within_the_limit(name):
 def test_auto_serves_ranks_that_skip_different_layers():
     """One rank asks for a gather of weights that the other still holds and computes with."""
     assert_auto_stays_within_the_limit(TOO_LARGE["branching"], 2)
+
+
+def test_pinned_memory_is_not_rounded_up_to_a_power_of_two():
+    numel = 2**18 + 3
+
+    def run():
+        tensor = pinned_empty(numel, torch.float32).fill_(2)
+        return tensor.is_pinned(), tensor.untyped_storage().nbytes() - tensor.nbytes, tensor.cuda().sum().item()
+
+    ((is_pinned, spare, total),) = on_gpus(1, run)
+    assert (is_pinned, total) == (True, 2 * numel)
+    assert spare < mmap.PAGESIZE
+
+
+def test_a_gradient_is_added_on_the_host_piece_by_piece(monkeypatch):
+    monkeypatch.setattr(host_worker, "STAGING_BYTES", 64)
+
+    def run():
+        total = torch.ones(70)
+        wait = default_device().add_to_host(total, torch.arange(70.0, device="cuda") * 2)
+        wait()
+        return total
+
+    torch.testing.assert_close(on_gpus(1, run), [torch.arange(70.0) * 2 + 1])
+
+
+def test_the_host_steps_in_the_background_like_stock(monkeypatch):
+    """Each of its tasks is late, so a read that did not wait for one would get the old weights."""
+    submit, delayed = HostWorker.submit, []
+
+    def submit_late(self, task):
+        delayed.append(getattr(task, "__name__", ""))
+        submit(self, partial(time.sleep, 0.02))
+        return submit(self, task)
+
+    def after(trainer):
+        assert "update" in delayed or not hasattr(trainer, "colo")
+        return predictions(trainer)
+
+    monkeypatch.setattr(HostWorker, "submit", submit_late)
+    check(Oracle(GpuJob(args=dict(max_steps=4), after=after)), 1, placement="cpu")
 
 
 def test_copies_are_pinned_and_ordered_after_queued_kernels():

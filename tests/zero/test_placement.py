@@ -1,5 +1,7 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -102,3 +104,9 @@ def test_one_rank_may_run_the_model_alone_between_steps_below_stage_3(tmp_path):
 def test_a_job_that_cannot_fit_fails_before_its_first_step(plugin, what):
     phrases = ("out of device memory", f"{what} need", f"device has {plugin['device_memory']}", "zero_stage")
     assert_fails_everywhere(plain_job(), 2, *phrases, **plugin)
+
+
+@pytest.mark.parametrize(("total", "what"), [(10**5, "the weights needs"), (10**6, "optimizer state needs")])
+def test_host_memory_that_cannot_suffice_is_refused_on_every_rank(total, what, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=total, available=total))
+    assert_fails_everywhere(plain_job(), 2, what, "of host memory", zero_stage=3, placement="cpu")

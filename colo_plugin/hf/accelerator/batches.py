@@ -101,6 +101,13 @@ def gather_rows(data: Any, dp: Group) -> Any:
     return recursively_apply(gather, data, error_on_other_type=True)
 
 
+def gather_equal_rows(tensor: torch.Tensor, dp: Group) -> torch.Tensor:
+    """For a tensor on the compute device that has one shape on all the replicas."""
+    everyone = torch.cat([torch.atleast_1d(tensor)] * dp.size)
+    dp.all_gather(everyone.view(-1)).wait()
+    return everyone
+
+
 def pad_to_longest(data: Any, dp: Group, dim: int, value: int, at_start: bool) -> Any:
     def pad(tensor: torch.Tensor) -> torch.Tensor:
         if not -tensor.dim() <= dim < tensor.dim():

@@ -67,6 +67,7 @@ class ColoTrainer(Runs, Trainer):
     _colo_is_mixin = True
     _colo_plugin: Any
     _colo_evaluates_stream = False
+    _colo_is_between_steps = False
 
     def _colo_before_init(self, args: Any, kwargs: dict[str, Any]) -> None:
         was_reset, given = connect_cpu_ranks(), (*args, *kwargs.values())
@@ -146,10 +147,17 @@ class ColoTrainer(Runs, Trainer):
             stream, self._colo_stream = self._colo_stream, None
             replica = self.colo.ensure_mesh().replica
             epoch_iterator = batches.SharedBatches(epoch_iterator, replica, self.args.device, stream)
-        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        with Patches() as patches:
+            patches.set(self, "_colo_is_between_steps", True)
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         """A stream's last round holds a short batch and repeats. So in evaluation each batch's loss is its own mean."""
+        if self._colo_is_between_steps:  # no rank can be waiting for a weight, so the host has nothing to agree on
+            gather = functools.partial(batches.gather_equal_rows, dp=self.colo.ensure_mesh().batch)
+            with Patches() as patches:
+                patches.set(self.accelerator, "gather", gather)
+                return super()._get_num_items_in_batch(*args, **kwargs)
         if not (self._colo_evaluates_stream and self.args.average_tokens_across_devices):
             return super()._get_num_items_in_batch(*args, **kwargs)
         with Patches() as patches:
@@ -219,13 +227,15 @@ class ColoTrainer(Runs, Trainer):
         is_signalled = self._colo_agree_on_control()
         if is_signalled:
             self.control.should_save, self.control.should_evaluate = True, False
+        runs_callbacks = self.control.should_log or self.control.should_evaluate or self.control.should_save
         will_log = self.control.should_log and self.state.global_step > self._globalstep_last_logged
         with self._colo_logging_together(self._colo_memory.headline() if will_log else None):
             super()._maybe_log_save_evaluate(*args, **kwargs)
         if is_signalled:
             logger.warning(f"[colo] Saved step {self.state.global_step} after SIGTERM. Exiting.")
             raise SystemExit(StopSignal.EXIT_STATUS)
-        self._colo_agree_on_control()
+        if runs_callbacks:
+            self._colo_agree_on_control()
 
     @contextmanager
     def _colo_logging_together(self, headline: dict[str, float] | None) -> Iterator[None]:

@@ -1,0 +1,94 @@
+"""Under autocast, float32 weights travel and are kept in the compute dtype, and no copy is ever stale."""
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+from colo_plugin import ColoPlugin
+from colo_plugin.zero.param_shard import ParamShard
+from tests.ranks import on_ranks
+from tests.training import DECODER, Job, pad, token_rows
+
+JOB = Job(config=DECODER | dict(num_hidden_layers=2))
+BATCH = pad(token_rows(2))
+
+
+def prepare(model, plugin):
+    plugins = {} if plugin is None else {"plugins": [ColoPlugin(**plugin)]}
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16", **plugins)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+
+    def step():
+        accelerator.backward(model(**BATCH).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step
+
+
+def test_zero_3_gathers_in_the_compute_dtype(monkeypatch):
+    def run():
+        _, step = prepare(JOB.model(), dict(zero_stage=3))
+        step()
+        dtypes, start_gather = [], ParamShard.start_gather
+
+        def noting(self, dtype):
+            dtypes.append(dtype)
+            start_gather(self, dtype)
+
+        monkeypatch.setattr(ParamShard, "start_gather", noting)
+        step()
+        return set(dtypes)
+
+    assert on_ranks(2, run) == [{torch.bfloat16}] * 2
+
+
+@pytest.mark.parametrize("plugin", [dict(zero_stage=3), dict(zero_stage=1, placement="cpu")], ids=["3", "1-cpu"])
+def test_a_model_that_reads_a_weight_itself_gets_its_exact_values(plugin):
+    def run():
+        model, seen = JOB.model(), []
+        mlp = model.model.layers[1].mlp
+        start = mlp.up_proj.weight.detach().clone()
+        mlp.register_forward_hook(lambda module, args, output: seen.append(module.up_proj.weight.detach() + 0))
+        model, _ = prepare(model, plugin)
+        for _ in range(3):
+            seen.clear()
+            model(**BATCH)
+            assert torch.equal(seen[0], start)
+
+    on_ranks(2, run)
+
+
+def losses_around_edits(plugin):
+    model, step = prepare(JOB.model(), plugin)
+    weight = model.model.layers[0].mlp.down_proj.weight
+    losses = []
+
+    def look():
+        with torch.no_grad():
+            losses.append(model(**BATCH).loss)
+
+    step()
+    look()
+    step()
+    look()
+    with torch.no_grad():
+        weight.mul_(-4)
+    look()
+    weight.data.mul_(-2)
+    look()
+    held = weight.data
+    look()
+    held.zero_()
+    look()
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize(
+    ("num_ranks", "plugin"), [(1, {}), (1, dict(placement="cpu")), (2, dict(tp_degree=2))], ids=["one", "cpu", "tp"]
+)
+def test_steps_and_edits_reach_the_next_forward_pass(num_ranks, plugin):
+    (want,) = on_ranks(1, losses_around_edits, None)
+    assert want.diff().abs().sort().values[1] > 0.02, "each change must show beside bf16's rounding"
+    for got in on_ranks(num_ranks, losses_around_edits, plugin):
+        torch.testing.assert_close(got, want, rtol=0, atol=0.008)
