@@ -179,25 +179,32 @@ class Group:
     def local_shard(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.view(self.size, -1)[self.index]
 
-    def reduce_scatter(self, flat: torch.Tensor) -> Pending:
-        """Sum `flat` over the ranks into each one's `local_shard`. The other parts are left undefined."""
+    def reduce_scatter(self, flat: torch.Tensor, out: torch.Tensor | None = None) -> Pending:
+        """Sum `flat` over the ranks into `out`, or else into each one's `local_shard`, and leave the rest undefined."""
         collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        if self.size == 1 and out is not None:
+            out.copy_(flat)
         return self._start(
             "a reduce-scatter",
             flat,
-            lambda window: window.reduce_scatter(flat),
-            lambda: collective(self.local_shard(flat), flat, group=self.channel.device, async_op=True),
+            lambda window: window.reduce_scatter(flat, out),
+            lambda: collective(self._shard_or(out, flat), flat, group=self.channel.device, async_op=True),
         )
 
-    def all_gather(self, flat: torch.Tensor) -> Pending:
-        """Fill `flat` from each rank's `local_shard`."""
+    def all_gather(self, flat: torch.Tensor, shard: torch.Tensor | None = None) -> Pending:
+        """Fill `flat` from each rank's `shard`, or else from its `local_shard`."""
         collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        if self.size == 1 and shard is not None:
+            flat.copy_(shard)
         return self._start(
             "an all-gather",
             flat,
-            lambda window: window.all_gather(flat),
-            lambda: collective(flat, self.local_shard(flat), group=self.channel.device, async_op=True),
+            lambda window: window.all_gather(flat, shard),
+            lambda: collective(flat, self._shard_or(shard, flat), group=self.channel.device, async_op=True),
         )
+
+    def _shard_or(self, given: torch.Tensor | None, flat: torch.Tensor) -> torch.Tensor:
+        return self.local_shard(flat) if given is None else given
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         if self.size > 1:

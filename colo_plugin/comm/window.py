@@ -85,17 +85,22 @@ class Window:
 
         return self._trade([flat], absorb, label)
 
-    def reduce_scatter(self, flat: torch.Tensor) -> Window:
+    def reduce_scatter(self, flat: torch.Tensor, out: torch.Tensor | None = None) -> Window:
         parts = flat.data.view(self.size, -1).unbind()
+        mine = parts[self.index]
+        result = mine if out is None else out.data
 
         def absorb(block: slice, values: list[torch.Tensor]) -> None:
-            for peer in self.peers:
-                parts[self.index][block].add_(values[peer])
+            total = torch.add(mine[block], values[self.peers[0]], out=result[block])
+            for peer in self.peers[1:]:
+                total.add_(values[peer])
 
         return self._trade(parts, absorb)
 
-    def all_gather(self, flat: torch.Tensor) -> Window:
+    def all_gather(self, flat: torch.Tensor, shard: torch.Tensor | None = None) -> Window:
         parts = flat.data.view(self.size, -1).unbind()
+        if shard is not None:
+            parts[self.index].copy_(shard.data)
 
         def absorb(block: slice, values: list[torch.Tensor]) -> None:
             for peer in self.peers:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.ops.mappings import sequence_shard_of
+from colo_plugin.ops.entry import Entry, entry_of
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.structure import is_transposed
 
@@ -70,7 +70,7 @@ class LocalLinear:
         bias = self.read_bias()
         # Autograd saves a function's tensors when it returns, and recomputation stops at the last one saved.
         # So the product comes afterwards, and a layer's last one is not repeated.
-        output = _Linear.apply(x, self.param.anchor, bias, self)
+        output = _Linear.apply(x, self.param.anchor, bias, self, entry_of(input))
         self.multiply(x.detach(), None if bias is None else bias.detach(), output.detach())
         return output
 
@@ -100,31 +100,43 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, bias: torch.Tensor | None, layer: LocalLinear
+        ctx: Any,
+        x: torch.Tensor,
+        anchor: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        layer: LocalLinear,
+        entry: Entry | None,
     ) -> torch.Tensor:
         ctx.layer = layer
         ctx.params = [layer.param]
-        # Sequence parallelism offers this rank's tokens to save, from which backward gathers the input again.
-        shard, ctx.layout = sequence_shard_of(x) or (x, None)
+        ctx.input_gradient, shard, ctx.regather = entry or (None, None, None)
         if anchor is not None:
-            ctx.save_for_backward(shard)
+            ctx.save_for_backward(x if shard is None else shard)
+            if ctx.regather:
+                ctx.regather.num_readers += 1
         return x.new_empty(*x.shape[:-1], layer.width)  # not a view, so that the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer: LocalLinear = ctx.layer
         context = layer.param.context
-        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs_input, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
         needs_weight &= context.wants_weight_gradients()
         grad = grad.contiguous()
         if needs_weight:
-            (saved,), layout = ctx.saved_tensors, ctx.layout
+            (saved,) = ctx.saved_tensors
+            regather = ctx.regather
+            if regather and context.state.postponed is None:
+                regather.prefetch(saved)  # it travels while the input's gradient is computed
 
             def add_weight_gradient() -> None:
-                x = context.redistribute(saved, layout, layout.replicated()) if layout else saved
-                layer.add_weight_gradient(x, grad)
+                layer.add_weight_gradient(regather.read(saved).to(grad.dtype) if regather else saved, grad)
 
-        grad_input = layer.input_gradient(grad) if needs_input else None
+        grad_input = None
+        if needs_input and ctx.input_gradient:
+            ctx.input_gradient.add_product(grad, layer.matrix(grad.dtype))
+        elif needs_input:
+            grad_input = layer.input_gradient(grad)
         if needs_weight:
             context.run_soon(add_weight_gradient, layer.can_overlap and needs_input)
-        return grad_input, None, _as_rows(grad).sum(0) if needs_bias else None, None
+        return grad_input, None, _as_rows(grad).sum(0) if needs_bias else None, None, None

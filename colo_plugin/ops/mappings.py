@@ -12,16 +12,12 @@ import torch
 
 from colo_plugin.comm.group import world_rank
 from colo_plugin.params.pass_state import PassContext
-from colo_plugin.tensor.layout import Partial, ProcessMesh, Shard, TensorLayout
+from colo_plugin.tensor.layout import ProcessMesh, Shard, TensorLayout
 from colo_plugin.tensor.transfer import drop_borrowed, take
 
 
 def last_dim_layout(x: torch.Tensor, length: int, split: Shard, context: PassContext) -> TensorLayout:
     return TensorLayout((*x.shape[:-1], length), ProcessMesh(context.tp.ranks, ["tp"]), (Shard(-1, split.spans),))
-
-
-def sequence_layout(x: torch.Tensor, length: int, context: PassContext) -> TensorLayout:
-    return TensorLayout((len(x), length, *x.shape[2:]), ProcessMesh(context.tp.ranks, ["tp"]), (Shard(1),))
 
 
 class CopyToTPRegion(torch.autograd.Function):
@@ -93,35 +89,3 @@ class ScatterToTPRegion(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return ctx.context.redistribute(grad, ctx.layout, ctx.layout.replicated()), None, None
-
-
-class _SequenceExchange(torch.autograd.Function):
-    """An all-gather whose backward is a reduce-scatter, or the other way round."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, split: TensorLayout, gathers: bool, context: PassContext) -> torch.Tensor:
-        gather = (split, split.replicated())
-        scatter = (TensorLayout(split.shape, split.mesh, (Partial(),)), split)
-        ctx.route = scatter if gathers else gather
-        ctx.context = context
-        return context.redistribute(x, *(gather if gathers else scatter))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.context.run_overlapped()
-        return ctx.context.redistribute(grad, *ctx.route), None, None, None
-
-
-def gather_from_sequence_region(x: torch.Tensor, layout: TensorLayout, context: PassContext) -> torch.Tensor:
-    whole = _SequenceExchange.apply(x, layout, True, context)
-    whole.colo_sequence_shard = (x.detach(), layout)
-    return whole
-
-
-def sequence_shard_of(x: torch.Tensor) -> tuple[torch.Tensor, TensorLayout] | None:
-    """The tokens of this rank from which `x` was gathered, if it was. It is then already inside the tp region."""
-    return getattr(x, "colo_sequence_shard", None)
-
-
-def reduce_scatter_to_sequence_region(x: torch.Tensor, context: PassContext) -> torch.Tensor:
-    return _SequenceExchange.apply(x, sequence_layout(x, x.shape[1], context), False, context)

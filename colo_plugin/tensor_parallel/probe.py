@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from colo_plugin.comm.group import CommunicationError
+from colo_plugin.ops.linear import LocalLinear
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Failure, Prober, first_tensor
@@ -24,6 +25,7 @@ from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, f
 from colo_plugin.tensor_parallel.region import Arguments, ExpertsRegion, LinearRegion, Mode, Region
 
 _ABOUT = "the tensor-parallel probe"
+_CASTS_AND_VIEWS = ("ToCopyBackward", "ViewBackward", "UnsafeViewBackward", "CloneBackward")
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,14 @@ class Verdict:
 
     modes: Mapping[Region, Mode]  # of those that the sample reached; text does not reach a vision tower
     partial: frozenset[ManagedParam]  # replicated, and used inside a local region
+    only_projecting: frozenset[Region] = frozenset()  # nothing but linear layers reads their input
 
     def apply(self, patches: Patches) -> None:
         for region, mode in self.modes.items():
             region.set_mode(mode)
             patches.on_undo(partial(region.set_mode, Mode.GATHERED))
+        for region in self.only_projecting:
+            patches.set(region, "only_projects_input", True)
         for param in self.partial:
             patches.set(param, "is_partial", True)
 
@@ -45,6 +50,7 @@ def choose_modes(regions: Sequence[Region], layers: Sequence[nn.Module], prober:
     """Every rank calls it. The regions are left gathered."""
     modes: dict[Region, Mode] = {}
     passes = []
+    only_projecting: set[Region] = set()
     for is_training in (True, False):
         with Patches() as patches:
             trials = _Trials(prober, modes, is_training)
@@ -53,13 +59,14 @@ def choose_modes(regions: Sequence[Region], layers: Sequence[nn.Module], prober:
                 patches.on_undo(partial(region.set_mode, Mode.GATHERED))
             if not isinstance(prober.run(is_training=is_training), Failure):
                 passes.append(is_training)
+            only_projecting = trials.only_projecting if is_training else only_projecting & trials.only_projecting
     # A value can also leave a region by a side door, such as keys shared between layers. Only the whole graph shows it.
     attention = [region for region in modes if isinstance(region, LinearRegion) and region.heads]
     for suspects in ([], attention, list(modes)):
         modes |= dict.fromkeys(suspects, Mode.GATHERED)
         inside = _trace_whole_graph(modes, layers, prober, passes)
         if not prober.world.any(inside is None, _ABOUT) and inside is not None:
-            return Verdict(modes, frozenset(inside))
+            return Verdict(modes, frozenset(inside), frozenset(only_projecting))
     return Verdict(modes, frozenset())
 
 
@@ -119,6 +126,7 @@ class _Trials:
         self.modes = modes
         self.found: dict[Hashable, Mode] = {}
         self.seen: set[Region] = set()
+        self.only_projecting: set[Region] = set()
 
     def run(self, region: Region, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if region not in self.seen:
@@ -163,9 +171,13 @@ class _Trials:
             want = take(want, region.row.layout(want))
         for mode in candidates:
             region.set_mode(mode)
-            if not self.tp.any(not attempt(lambda: _is_sound(region, call, arguments)), _ABOUT):
+            is_sound, only_projects = attempt(lambda: _inspect_graph(region, call, arguments)) or (False, False)
+            is_unsound, has_other_readers = self.tp.all_reduce_max([not is_sound, not only_projects], _ABOUT)
+            if not is_unsound:
                 _, got = _observe(region, call, arguments)
                 if not self.tp.any(not is_close(got, want, tolerance), _ABOUT):
+                    if isinstance(region, LinearRegion) and not has_other_readers:
+                        self.only_projecting.add(region)
                     return mode
         return Mode.GATHERED
 
@@ -179,8 +191,11 @@ class _Trials:
             return LeakTracer().leaks(run, (), {name: fresh(value, upcasts) for name, value in arguments.items()})
 
 
-def _is_sound(region: Region, call: Forward, arguments: Arguments) -> bool:
-    """With no collective, so a crash on one rank strands no other."""
+def _inspect_graph(region: Region, call: Forward, arguments: Arguments) -> tuple[bool, bool]:
+    """Whether it is sound, and whether only linear layers read its first input.
+
+    It runs no collective, so a crash on one rank strands no other.
+    """
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()
@@ -188,7 +203,26 @@ def _is_sound(region: Region, call: Forward, arguments: Arguments) -> bool:
     }
     with torch.enable_grad(), region.context.using(is_dry=True):
         output, _ = _observe(region, call, arguments | leaves)
-    return params_inside([output], list(leaves.values())) is not None
+    inputs = list(leaves.values())
+    hidden = leaves.get("hidden_states", next(iter(inputs), None))
+    return params_inside([output], inputs) is not None, hidden is not None and _is_only_projected(hidden, output)
+
+
+def _is_only_projected(x: torch.Tensor, output: torch.Tensor) -> bool:
+    """Walks down from the output, and notes what last computed on the way. Casts, views and entries compute nothing."""
+    seen = set()
+    pending: list[tuple[Any, bool]] = [(output.grad_fn, False)]
+    while pending:
+        node, is_projected = step = pending.pop()
+        if node is None or step in seen:
+            continue
+        seen.add(step)
+        if getattr(node, "variable", None) is x and not is_projected:
+            return False
+        if not (node.name().startswith(_CASTS_AND_VIEWS) or getattr(node, "input_is_inside", None) is False):
+            is_projected = isinstance(getattr(node, "layer", None), LocalLinear)
+        pending += [(child, is_projected) for child, _ in node.next_functions]
+    return True
 
 
 def _observe(region: Region, call: Forward, arguments: Arguments) -> tuple[torch.Tensor, torch.Tensor]:

@@ -16,16 +16,10 @@ import torch
 from torch import nn
 
 from colo_plugin.config import Refusal
-from colo_plugin.ops.linear import LocalLinear
-from colo_plugin.ops.mappings import (
-    CopyToTPRegion,
-    GatherFromTPRegion,
-    ReduceFromTPRegion,
-    ScatterToTPRegion,
-    last_dim_layout,
-    reduce_scatter_to_sequence_region,
-    sequence_shard_of,
-)
+from colo_plugin.ops.entry import enter, entry_of
+from colo_plugin.ops.linear import LocalLinear, compute_dtype
+from colo_plugin.ops.mappings import GatherFromTPRegion, ReduceFromTPRegion, ScatterToTPRegion, last_dim_layout
+from colo_plugin.ops.sequence import ReduceScatterToSequenceRegion
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import LocalView, ManagedParam
 from colo_plugin.params.pass_state import PassContext
@@ -73,6 +67,12 @@ def _is_here(module: nn.Module) -> bool:
 
 def never() -> bool:
     return False
+
+
+def _was_gathered(x: torch.Tensor) -> bool:
+    """By sequence parallelism, which has then brought it inside the region."""
+    entry = entry_of(x)
+    return entry is not None and entry.shard is not None
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -131,7 +131,7 @@ class SplitLinear:
         if self.projection.is_row:
             output = forward(ScatterToTPRegion.apply(x, self.layout(x), self.context), *args, **kwargs)
             return ReduceFromTPRegion.apply(output, self.context)
-        output = forward(CopyToTPRegion.apply(x, self.context), *args, **kwargs)
+        output = forward(enter(x, self.context), *args, **kwargs)
         return GatherFromTPRegion.apply(output, self.layout(x), self.context)
 
 
@@ -193,8 +193,8 @@ class Region:
     def enter(self, value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(self.enter, value))
-        is_outside = isinstance(value, torch.Tensor) and value.requires_grad and sequence_shard_of(value) is None
-        return CopyToTPRegion.apply(value, self.context) if is_outside else value
+        is_outside = isinstance(value, torch.Tensor) and value.requires_grad and not _was_gathered(value)
+        return enter(value, self.context) if is_outside else value
 
 
 class ExpertsRegion(Region):
@@ -208,8 +208,14 @@ class ExpertsRegion(Region):
                 self.local_patches.set(param, "view", LocalView(is_zeroed=self.context.tp.index > 0))
 
     def run_locally(self, call: Forward, arguments: Arguments) -> Any:
-        output = call({name: self.enter(value) for name, value in arguments.items()})
-        return ReduceFromTPRegion.apply(output.clone(), self.context)
+        # Both sums are of products in the compute dtype, though the module may keep them in a wider one.
+        (first, hidden), *others = arguments.items()
+        if isinstance(hidden, torch.Tensor) and hidden.requires_grad:
+            hidden = enter(hidden, self.context, compute_dtype(hidden))
+        else:
+            hidden = self.enter(hidden)
+        output = call({first: hidden} | {name: self.enter(value) for name, value in others})
+        return ReduceFromTPRegion.apply(output.to(compute_dtype(output), copy=True), self.context).to(output.dtype)
 
 
 class LinearRegion(Region):
@@ -224,6 +230,7 @@ class LinearRegion(Region):
         self.rng = RngFork(self.context.device) if _has_dropout(plan.module) else None
         self.entered: dict[torch.Tensor, torch.Tensor] = {}  # so that q, k and v share one reduction
         self.scatters_sequence: Callable[[], bool] = never  # the row's all-reduce is then a reduce-scatter
+        self.only_projects_input = False  # nothing but linear layers reads it, so it may come in the compute dtype
         if self.heads:
             self.shows_shards.append(plan.module)  # it returns each head's weights
         self.columns = [SplitLinear(column, linears) for column in plan.columns]
@@ -281,4 +288,4 @@ class LinearRegion(Region):
             return ReduceFromTPRegion.apply(output, self.context)
         if self.rng:  # a dropout after the row now sees a shard too
             self.rng.branch(self.context.tp.index)
-        return reduce_scatter_to_sequence_region(output, self.context)
+        return ReduceScatterToSequenceRegion.apply(output, self.context)

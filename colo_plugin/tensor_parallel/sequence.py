@@ -8,23 +8,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from colo_plugin.ops.mappings import (
-    GatherFromTPRegion,
-    ScatterToTPRegion,
-    gather_from_sequence_region,
-    sequence_layout,
-)
+from colo_plugin.ops.entry import gather_and_enter
+from colo_plugin.ops.linear import compute_dtype
+from colo_plugin.ops.sequence import GatherFromSequenceRegion, ScatterToSequenceRegion
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.tensor.layout import TensorLayout
 from colo_plugin.tensor_parallel.region import LinearRegion, Mode, Region, never
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -52,15 +49,18 @@ class SequenceParallel:
         self.shows_shards: list[nn.Module] = []  # to a hook
         self.partial: list[ManagedParam] = []  # for no other reason than that the tokens are split
         self.is_open: Callable[[], bool] = never
+        self.length: int | None = None  # of the whole sequences, while a layer runs
+        # A layer may be recomputed long after other microbatches ran. Its input then still has the same storage.
+        self._lengths: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
     def is_splitting(self) -> bool:
         return self.context.state.has_graph and not self.is_open()
 
     def install(self, runs: Runs, patches: Patches) -> None:
         for layers in runs:
-            self._wrap(layers[0], self._scatter, None, patches)
-            self._wrap(layers[-1], None, self._gather, patches)
             for layer in layers:
+                wrapper = partial(self._run_layer, layer is layers[0], layer is layers[-1])
+                wrap_forward(layer, Slot.SEQUENCE_PARALLEL, wrapper, patches)
                 self._split_layer(layer, patches)
 
     def _split_layer(self, layer: nn.Module, patches: Patches) -> None:
@@ -68,7 +68,7 @@ class SequenceParallel:
         sees_whole: set[nn.Module] = set()
         for child in layer.children():
             if child in self.fusable:
-                self._wrap(child, self._gather_for_columns, None, patches)
+                self._wrap(child, partial(self._gather_for_columns, self.fusable[child]), None, patches)
                 patches.set(self.fusable[child], "scatters_sequence", self.is_splitting)
                 self.mixers.append(child)
             elif isinstance(child, nn.Dropout):
@@ -84,33 +84,49 @@ class SequenceParallel:
                 patches.set(param, "is_partial", True)
                 self.partial.append(param)
 
-    def _wrap(self, module: nn.Module, before: Change | None, after: Change | None, patches: Patches) -> None:
-        wrap_forward(module, Slot.SEQUENCE_PARALLEL, partial(self._around, before, after), patches)
-
-    def _around(
-        self, before: Change | None, after: Change | None, forward: Forward, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run_layer(self, is_first: bool, is_last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_splitting():
             return forward(*args, **kwargs)
-        if before:
-            args, kwargs = change_input(before, args, kwargs)
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if is_first:
+            length = hidden.shape[1]
+            args, kwargs = change_input(self._scatter, args, kwargs)
+        else:
+            length = self._lengths.get(hidden.untyped_storage()) or self._add_up_lengths(hidden)
+        self.length = length
+        try:
+            output = forward(*args, **kwargs)
+            if is_last:
+                return change_output(self._gather, output)
+        finally:
+            self.length = None
+        self._lengths[(output[0] if isinstance(output, tuple) else output).untyped_storage()] = length
+        return output
+
+    def _wrap(self, module: nn.Module, before: Change, after: Change | None, patches: Patches) -> None:
+        wrap_forward(module, Slot.SEQUENCE_PARALLEL, partial(self._run_block, before, after), patches)
+
+    def _run_block(self, before: Change, after: Change | None, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_splitting():
+            return forward(*args, **kwargs)
+        args, kwargs = change_input(before, args, kwargs)
         output = forward(*args, **kwargs)
         return change_output(after, output) if after else output
 
-    def _layout_of_shard(self, x: torch.Tensor) -> TensorLayout:
-        # Asked each time, since a layer may be recomputed long after other microbatches ran.
+    def _add_up_lengths(self, shard: torch.Tensor) -> int:
+        """On the host. It takes a layer whose input was offloaded, or a block that is recomputed by itself."""
         tp = self.context.tp
-        lengths = tp.all_reduce_max([x.shape[1] * (index == tp.index) for index in range(tp.size)], "the length")
-        return sequence_layout(x, sum(lengths), self.context)
+        return sum(tp.all_reduce_max([shard.shape[1] * (index == tp.index) for index in range(tp.size)], "the length"))
 
     def _scatter(self, x: torch.Tensor) -> torch.Tensor:
-        return ScatterToTPRegion.apply(x, sequence_layout(x, x.shape[1], self.context), self.context)
+        return ScatterToSequenceRegion.apply(x, self.context)
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
-        return GatherFromTPRegion.apply(x, self._layout_of_shard(x), self.context)
+        return GatherFromSequenceRegion.apply(x, self.length or self._add_up_lengths(x), self.context)
 
-    def _gather_for_columns(self, x: torch.Tensor) -> torch.Tensor:
-        return gather_from_sequence_region(x, self._layout_of_shard(x), self.context)
+    def _gather_for_columns(self, region: LinearRegion, x: torch.Tensor) -> torch.Tensor:
+        dtype = compute_dtype(x) if region.only_projects_input else x.dtype
+        return gather_and_enter(x, self.length or self._add_up_lengths(x), dtype, self.context)
 
     def _drop_differently(self, forward: Forward, x: torch.Tensor) -> torch.Tensor:
         if self.is_splitting():

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.ops.mappings import sequence_layout
+from colo_plugin.ops.sequence import own_tokens
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Failure, Prober, first_tensor
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.tensor.transfer import take
 from colo_plugin.tensor_parallel.hooks import is_watched
 from colo_plugin.tensor_parallel.leaks import LeakTracer
 from colo_plugin.tensor_parallel.precision import COARSE_TOLERANCE, TOLERANCE, fresh, in_float32, is_close
@@ -129,10 +128,9 @@ def _reads_between_layers(runs: Runs, trials: _LayerTrials, want: torch.Tensor, 
     def replay(layer: nn.Module, is_last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = change_input(lambda _: trials.inputs[layer].clone(), args, kwargs)
         whole = trials.outputs[layer]
-        shown = whole if is_last else take(torch.zeros_like(whole), sequence_layout(whole, whole.shape[1], context))
+        shown = whole if is_last else own_tokens(torch.zeros_like(whole), prober.context.tp)
         return change_output(lambda _: shown.clone(), forward(*args, **kwargs))
 
-    context = prober.context
     with Patches() as patches:
         for run in runs:
             for layer in run:
