@@ -25,7 +25,7 @@ from colo_plugin.hf.arguments import counting_ranks, hand_over
 from colo_plugin.hf.models.structure import model_problems
 from colo_plugin.hf.planning import TrainerDriver
 from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
-from colo_plugin.hf.trainer import trl_support
+from colo_plugin.hf.trainer import liger, trl_support
 from colo_plugin.hf.trainer.announcement import announce
 from colo_plugin.hf.trainer.memory_callback import MemoryCallback
 from colo_plugin.hf.trainer.runs import Runs
@@ -43,7 +43,6 @@ _SCHEDULE = (
 
 def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
     unsupported = {
-        "use_liger_kernel": "the plugin's own fused head and loss replace it",
         "bf16_full_eval": "use bf16=True, or load the model in bf16",
         "fp16_full_eval": "use fp16=True, or load the model in fp16",
         "auto_find_batch_size": "`colo plan` tells what fits",
@@ -75,6 +74,7 @@ class ColoTrainer(Runs, Trainer):
             if was_reset:
                 vars(arguments).pop("_setup_devices", None)
                 _ = arguments.device
+            liger.stand_in(arguments)
             trl_support.keep_loading_off_the_device(arguments, any(isinstance(value, str) for value in given))
         self._colo_microbatches: list[tuple[Any, Any]] = []
         self._colo_headline: dict[str, float] | None = None  # for the next log, which every rank writes
@@ -84,6 +84,7 @@ class ColoTrainer(Runs, Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         plugin = self._colo_plugin
         hand_over(self, [self.args], plugin._settings)  # a subclass, or Trainer itself, may have made others
+        liger.stand_in(self.args)
         if rivals := rival_problems(lambda key: getattr(self.args, key, None)):
             refuse(plugin._problems + layout_problems(plugin._settings, launched_processes()) + rivals)
         super().create_accelerator_and_postprocess()
