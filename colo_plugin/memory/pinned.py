@@ -30,7 +30,7 @@ def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
             "memory, raise the limit on locked memory, or offload less."
         )
     weakref.finalize(pages, _unpin, pages.data_ptr(), os.getpid(), block).atexit = False
-    return torch.empty(0, dtype=dtype, device="cpu").set_(pages, 0, (numel,))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(pages, 0, (numel,), (1,))
 
 
 def _unpin(address: int, process: int, block: torch.UntypedStorage) -> None:
