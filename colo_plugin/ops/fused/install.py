@@ -53,6 +53,12 @@ class Fusions:
     def counts(self) -> Counter[str]:
         return +Counter({"norms": len(self.norms), "RoPE": len(self.rotaries), "gated activations": len(self.gates)})
 
+    def narrow_norms(self, dtype: torch.dtype) -> None:
+        """A float32 weight no longer widens the result for an input in `dtype`."""
+        for match in self.norms.values():
+            if (dtype, dtype) in match.dtypes:
+                match.dtypes[dtype, torch.float32] = match.dtypes[dtype, dtype]
+
     def apply(self, is_watched: IsWatched, patches: Patches) -> None:
         for module, norm in self.norms.items():
             if all(param.storage is not None for param in params_of(module).values()):
