@@ -89,7 +89,7 @@ class Engine:
         self._modules.append(modules)
 
     def _sample_memory(self) -> None:
-        self.statistics.sample("backward" if self.context.state.is_backward else "forward")
+        self.statistics.sample_layer("backward" if self.context.state.is_backward else "forward")
 
     @contextmanager
     def forward_pass(self, tokens: torch.Tensor | None, is_training: bool) -> Iterator[None]:

@@ -14,6 +14,8 @@ from colo_plugin.memory.device import Device, Kind, Place
 REPORT_VERSION = 1
 REPORT_NAME = "colo_memory.json"
 MOST_TIMELINE_POINTS = 600
+STEPS_SAMPLED_IN_FULL = 2  # the first with the optimizer's state is the second
+SECONDS_BETWEEN_LAYERS = 0.01  # after those, since a sample takes as long as launching a small layer
 
 
 class Statistics:
@@ -27,6 +29,8 @@ class Statistics:
         self.peak_host_bytes = 0
         self.timeline: list[dict[str, Any]] = []
         self.last_step: dict[str, Any] = {}
+        self._num_steps = 0
+        self._sampled = 0.0
         self.start_step()
 
     def start_step(self) -> None:
@@ -41,8 +45,13 @@ class Statistics:
         for_stages = sum(group.seconds_waited for group in (mesh.pp, *mesh.tied_groups.values()) if group)
         return for_stages, sum(group.seconds_waited for group in mesh.groups.values() if group is not mesh.pp)
 
+    def sample_layer(self, phase: str) -> None:
+        if self._num_steps < STEPS_SAMPLED_IN_FULL or time.perf_counter() > self._sampled + SECONDS_BETWEEN_LAYERS:
+            self.sample(phase)
+
     def sample(self, phase: str) -> None:
         device = self.device
+        self._sampled = time.perf_counter()
         resident = self.process.memory_info().rss
         self.peak_host_bytes = max(self.peak_host_bytes, resident)
         now = {place: {kind.value: device.held[place, kind] for kind in Kind} for place in Place}
@@ -71,6 +80,7 @@ class Statistics:
             "device_to_host_bytes": moved[Place.HOST],
             "timeline": self.timeline,
         }
+        self._num_steps += 1
         self.start_step()
 
     def peak_device_bytes(self) -> int:
