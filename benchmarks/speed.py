@@ -1,6 +1,6 @@
 """Step time and peak memory of each layout, beside its peers and the matmul limit, in one run.
 
-    python -m benchmarks.speed [--workload short|long] [--only NAME ...] [--heads QUERIES KV]
+    python -m benchmarks.speed [--workload short|long] [--only NAME ...] [--heads QUERIES KV] [--fused-kernels]
 
 It runs in float32 on CPU ranks, or in bf16 autocast if there is a GPU for each rank.
 """
@@ -39,6 +39,7 @@ class Setup:
     num_rows: int
     labelled: float
     on_gpus: bool
+    fused_kernels: bool | None = None
 
     @property
     def device(self):
@@ -77,7 +78,7 @@ def under_trainer(setup, folder, plugin=None):
         per_device_train_batch_size=1, gradient_accumulation_steps=setup.num_rows // dp, report_to=[],
         ddp_find_unused_parameters=False,
     )  # fmt: skip
-    extra = {} if plugin is None else {"plugins": [ColoPlugin(**plugin)]}
+    extra = {} if plugin is None else {"plugins": [ColoPlugin(**plugin, fused_kernels=setup.fused_kernels)]}
     Trainer(setup.load(), args, train_dataset=setup.rows(), callbacks=[Clock()], **extra).train()
     return ticks
 
@@ -147,13 +148,15 @@ def main():
     parser.add_argument("--workload", choices=WORKLOADS, default="short")
     parser.add_argument("--only", nargs="+", choices=contenders(2), default=list(contenders(2)), metavar="NAME")
     parser.add_argument("--heads", type=int, nargs=2, metavar=("QUERIES", "KV"), help="change the model's head counts")
+    parser.add_argument("--fused-kernels", action=argparse.BooleanOptionalAction, help="the plugin's setting")
     args = parser.parse_args()
     scratch, model = tempfile.TemporaryDirectory(), args.model
     if args.heads:  # in a child, so that the ranks inherit none of its memory
         (model,) = run_forked(1, lambda _: save_variant(args.model, args.heads, scratch.name), 600)
     length, num_rows, labelled = WORKLOADS[args.workload]
     num_rows = -(-num_rows // args.ranks) * args.ranks
-    setup = Setup(model, args.ranks, args.steps, length, num_rows, labelled, torch.cuda.device_count() >= args.ranks)
+    on_gpus = torch.cuda.device_count() >= args.ranks
+    setup = Setup(model, args.ranks, args.steps, length, num_rows, labelled, on_gpus, args.fused_kernels)
     limit = max(run_forked(args.ranks, partial(matmul_limit, setup), 300))
     print(f"{args.model}, {num_rows} x {length} tokens a step. The matmul limit is {limit:.2f} s.\n")
     print("| Run | s a step | Share of the limit | Peak MiB by rank |\n|---|---|---|---|", flush=True)
