@@ -25,6 +25,13 @@ GAPS = dict(
 )  # fmt: skip
 
 
+def fill_gaps(config):
+    for key, value in GAPS.items():
+        if getattr(config, key, value) in (None, False):
+            setattr(config, key, value)
+    return config
+
+
 def check_type(name):
     try:
         config = AutoConfig.for_model(name)
@@ -32,10 +39,7 @@ def check_type(name):
         return dict.fromkeys(DEFAULT_LAYOUTS, Verdict(Outcome.NOT_BUILDABLE, "It has no default config."))
     verdicts = dict(check_config(config, DEFAULT_LAYOUTS))
     if verdicts["tp"].outcome == Outcome.NOT_BUILDABLE:
-        for key, value in GAPS.items():
-            if getattr(config, key, value) in (None, False):
-                setattr(config, key, value)
-        verdicts = dict(check_config(config, DEFAULT_LAYOUTS))
+        verdicts = dict(check_config(fill_gaps(config), DEFAULT_LAYOUTS))
     return verdicts
 
 
