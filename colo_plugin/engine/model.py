@@ -44,6 +44,7 @@ class ShardedModel:
     params: list[ManagedParam]  # the same list on every rank, other stages' included
     regions: list[Region]  # of this stage
     probed: frozenset[Region]
+    fused: Mapping[str, int]  # how many modules each kind of fused kernel stands in for
     patches: Patches
 
     @property

@@ -17,7 +17,7 @@ from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.narrowing import narrow_activations
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.embedding import reader_of
-from colo_plugin.ops.fused.install import Fusions, can_compile
+from colo_plugin.ops.fused.install import Fusions, start_kernels
 from colo_plugin.ops.logits import Head
 from colo_plugin.ops.loss_plan import LossPlan, plan_loss
 from colo_plugin.ops.tuning import tune_linears
@@ -49,7 +49,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     move_buffers(structure.root, context.device)
     plan = _make_plan(engine, prober)
     _open_groups(plan, engine, count_elements(structure.root))
-    fuses = engine.settings.fuses(context.device.type == "cuda") and can_compile(mesh.world, context.device)
+    fuses = start_kernels(engine.settings, mesh.world, context.device)
     fusions = Fusions(structure.modules.values() if fuses else ())
 
     params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
@@ -77,9 +77,9 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
     narrow_activations(structure, plan, params, fusions)
-    fusions.apply(is_watched, patches)
+    fusions.apply(prober, is_watched, patches)
     ModelCompiler(structure, partial(Substitutes, linears, split, sequences, context), context, patches).install()
-    return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), patches)
+    return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), fusions.counts(), patches)
 
 
 def _make_plan(engine: Engine, prober: Prober) -> Plan:

@@ -13,12 +13,15 @@ from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
+from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 
 from colo_plugin.tensor.deferred import realize
 
 logger = logging.getLogger("colo_plugin")
 MOST_VARIANTS = 64
+# Below this many elements, as in decoding, a compiled call saves the host little and the device nothing.
+WORTH_COMPILING = 2**18
 _OPTIONS = {
     "deterministic": True,  # tp ranks repeat each other's work, and must round alike
     "compile_threads": 1,  # a pool of workers for each rank takes longer to start than these take to compile
@@ -33,6 +36,7 @@ class Kernel:
     """
 
     compiles: ClassVar[bool] = True  # until the compiler fails in this process
+    smallest: ClassVar[int] = WORTH_COMPILING
 
     def __init__(self, function: Callable[..., Any], *lengths: tuple[int, ...]) -> None:
         self.function = function
@@ -40,8 +44,7 @@ class Kernel:
         self.variants: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        # Grad mode is on only for second derivatives. Most dispatch modes have to see each operation.
-        if not Kernel.compiles or torch.is_grad_enabled() or is_in_any_mode_without_ignore_compile_internals():
+        if not _should_compile(args):
             return self.function(*args)
         inputs = []
         key = []
@@ -61,6 +64,9 @@ class Kernel:
             return self._variant(tuple(key))(*inputs)
         except torch.OutOfMemoryError:
             raise
+        except FailOnRecompileLimitHit:
+            self.variants[tuple(key)] = self.function
+            return self.function(*inputs)
         except Exception as error:
             result = self.function(*inputs)  # it raises if the fault is the caller's
             Kernel.compiles = False
@@ -70,9 +76,17 @@ class Kernel:
     def _variant(self, key: Hashable) -> Callable[..., Any]:
         if key not in self.variants:
             if len(self.variants) == MOST_VARIANTS:
-                raise RuntimeError(f"{self.function.__name__} has met over {MOST_VARIANTS} widths and dtypes")
+                return self.function
             self.variants[key] = _compile(self.function)
         return self.variants[key]
+
+
+def _should_compile(args: tuple[Any, ...]) -> bool:
+    """Nothing here depends on earlier calls, so tp ranks, and a layer and its recomputation, round alike."""
+    # Grad mode is on only for second derivatives. Most dispatch modes have to see each operation.
+    if not Kernel.compiles or torch.is_grad_enabled() or is_in_any_mode_without_ignore_compile_internals():
+        return False
+    return any(isinstance(value, torch.Tensor) and value.numel() >= Kernel.smallest for value in args)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

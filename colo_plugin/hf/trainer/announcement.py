@@ -57,6 +57,8 @@ def announce(session: Session, model: nn.Module, args: Any, global_batch: int) -
     ]
     if degree := layout["zero_shard_degree"]:
         rows.append(("Hybrid sharding", f"{layout['dp_degree'] // degree} replicas, each sharded over {degree} ranks"))
+    if sharded.fused:
+        rows.append(("Fused kernels", ", ".join(f"{count} x {name}" for name, count in sharded.fused.items())))
     if session.settings.tp > 1:
         rows += _tensor_parallel_rows(sharded)
     if engine.pipeline:

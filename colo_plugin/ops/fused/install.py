@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from functools import partial
 
 import torch
 from torch import nn
 
 from colo_plugin.comm.group import Group
-from colo_plugin.ops.compiled import compiler_problem, warn_of_failure
+from colo_plugin.config import Settings
+from colo_plugin.ops.compiled import WORTH_COMPILING, Kernel, compiler_problem, warn_of_failure
+from colo_plugin.ops.fused.cast_probe import only_cast
 from colo_plugin.ops.fused.gate import FusedGate, GateMatch, IsWatched, match_gate
 from colo_plugin.ops.fused.norm import FusedNorm, NormMatch, match_norm
 from colo_plugin.ops.fused.probing import kind_of, probing
 from colo_plugin.ops.fused.rotary import FusedRotary, match_rotary, rotary_candidates
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.prober import Prober
 from colo_plugin.params.slots import Slot, replace_forward, wrap_forward
 
 
-def can_compile(world: Group, device: torch.device) -> bool:
-    """Every rank calls it and gets the same answer, since tp ranks must round alike."""
+def start_kernels(settings: Settings, world: Group, device: torch.device) -> bool:
+    """Whether to fuse. Every rank calls it and gets the same answer, since tp ranks must round alike."""
+    if not settings.fuses(device.type == "cuda"):
+        return False
+    Kernel.smallest = 0 if settings.fused_kernels else WORTH_COMPILING
     problems = list(filter(None, world.all_gather_object(compiler_problem(device), "whether kernels compile")))
     if problems and world.index == 0:
         warn_of_failure(problems[0])
@@ -28,12 +36,13 @@ def can_compile(world: Group, device: torch.device) -> bool:
 
 
 class Fusions:
-    """What the probes found in a model that is not yet sharded. They change nothing, and communicate nothing."""
+    """The modules that a kernel can stand in for. They are probed on the host, before the model is sharded."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.norms: dict[nn.Module, NormMatch] = {}
         self.gates: dict[nn.Module, GateMatch] = {}
         self.rotaries: list[tuple[nn.Module, FusedRotary]] = []
+        self.is_narrow = False  # all the activations are in half precision
         matches: dict[Hashable, NormMatch | GateMatch | None] = {}
         rotaries: dict[type, list[FusedRotary]] = {}
         with probing():
@@ -51,22 +60,51 @@ class Fusions:
                 self.rotaries += [(module, rotary) for rotary in rotaries[type(module)]]
 
     def counts(self) -> Counter[str]:
-        return +Counter({"norms": len(self.norms), "RoPE": len(self.rotaries), "gated activations": len(self.gates)})
+        return +Counter({"norm": len(self.norms), "RoPE": len(self.rotaries), "gated activation": len(self.gates)})
 
     def narrow_norms(self, dtype: torch.dtype) -> None:
         """A float32 weight no longer widens the result for an input in `dtype`."""
+        self.is_narrow = True
         for match in self.norms.values():
             if (dtype, dtype) in match.dtypes:
                 match.dtypes[dtype, torch.float32] = match.dtypes[dtype, dtype]
 
-    def apply(self, is_watched: IsWatched, patches: Patches) -> None:
-        for module, norm in self.norms.items():
-            if all(param.storage is not None for param in params_of(module).values()):
-                replace_forward(module, FusedNorm(module, norm), patches)
+    def apply(self, prober: Prober, is_watched: IsWatched, patches: Patches) -> None:
+        """Every rank calls it, once the model is sharded."""
+        held = [norm for norm in self.norms if all(param.storage is not None for param in params_of(norm).values())]
+        norms = {module: FusedNorm(module, self.norms[module]) for module in held}
+        for module, neighbours in self._narrowable(held, prober, is_watched).items():
+            norms[module].can_narrow = partial(_is_unseen, is_watched, neighbours)
+        for module, norm in norms.items():
+            replace_forward(module, norm, patches)
         for module, gate in self.gates.items():
             replace_forward(module, FusedGate(module, gate, is_watched), patches)
         for module, rotary in self.rotaries:
             wrap_forward(module, Slot.FUSED, rotary.around, patches)
+
+    def _narrowable(
+        self, held: list[nn.Module], prober: Prober, is_watched: IsWatched
+    ) -> dict[nn.Module, list[nn.Module]]:
+        """The norms that may write autocast's dtype, each with the modules whose hooks would see the difference."""
+        structure = prober.structure
+        has_float32 = any(param.dtype == torch.float32 for norm in self.norms for param in params_of(norm).values())
+        has_float32 &= not self.is_narrow
+        # Adapters cast their input back to float32.
+        if not (prober.autocast_dtype and has_float32 and structure.sample) or structure.adapted:
+            return {}
+        # Gradient checkpointing hooks the embedding.
+        others = (module for module in structure.modules.values() if module not in structure.embeddings)
+        if prober.world.any(is_watched(others), "whether hooks would see a probe"):
+            return {}
+        neighbours: dict[nn.Module, list[nn.Module]] = {}
+        for layer in itertools.chain(*structure.stacks.values()):
+            _, *inner = layer.modules()
+            neighbours |= dict.fromkeys(inner, inner)
+        return {norm: neighbours[norm] for norm in only_cast([norm for norm in held if norm in neighbours], prober)}
+
+
+def _is_unseen(is_watched: IsWatched, modules: list[nn.Module]) -> bool:
+    return not is_watched(modules)
 
 
 def _rotaries_of(kind: type[nn.Module]) -> list[FusedRotary]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -125,6 +126,7 @@ class FusedNorm:
         self.module = module
         self.match = match
         self.witness = Witness(module)
+        self.can_narrow: Callable[[], bool] = lambda: False  # whether the result will only be cast by autocast
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -133,5 +135,7 @@ class FusedNorm:
             weight = getattr(module, name) if name else None
             dtype = dtypes.get((x.dtype, x.dtype if weight is None else weight.dtype))
             if dtype and (weight is None or weight.shape == x.shape[-1:] == (width,)):
+                if torch.is_autocast_enabled(x.device.type) and module.training and self.can_narrow():
+                    dtype = torch.get_autocast_dtype(x.device.type)
                 return norm(formula, dtype, x, weight)
         return type(module).forward(module, *args, **kwargs)

@@ -19,6 +19,7 @@ from torch import nn
 from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import ResultDtypes
+from colo_plugin.ops.linear import compute_dtype
 from colo_plugin.params.slots import Forward
 
 _HEAD = 16
@@ -189,6 +190,8 @@ class FusedRotary:
             heads_dim = kwargs.get("unsqueeze_dim", 1)
             if all(type(x) is torch.Tensor for x in args) and self._fits(tensors, cos, sin, heads_dim):
                 dtype = match.dtypes[tensors[0].dtype, cos.dtype]
+                if torch.is_autocast_enabled(cos.device.type) and compute_dtype(cos) == tensors[0].dtype:
+                    dtype = tensors[0].dtype  # float32 tables promote it, and attention would only cast it back
                 results = _Rotate.apply(cos, sin, match.formula, heads_dim, dtype, *tensors)
                 return results if match.num_tensors == 2 else results[0]
         return self.original(*args, **kwargs)
