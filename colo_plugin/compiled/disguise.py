@@ -109,6 +109,7 @@ class Disguise:
             raise Untraceable("dropout on attention heads or features needs a random stream for each tp rank")
         if not all(region.runs_locally() or region.mode == Mode.GATHERED for region in self.regions):
             raise Untraceable("a hook in another layer makes its blocks run on whole tensors")
+        self.substitutes.tokens.follow_layer()
         for linear in self.linears:
             linear.follow_requires_grad()
         for dropout in self.dropouts:

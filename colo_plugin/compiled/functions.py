@@ -106,7 +106,6 @@ class _Enter(torch.autograd.Function):
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, gather, reduce, reduce_copy)
-        ctx.shape = shape
         ctx.columns = columns
         return x.view_as(x) if gather is None else operators.move(x.contiguous(), shape, gather)
 
@@ -118,10 +117,9 @@ class _Enter(torch.autograd.Function):
         handles, columns.handles = columns.handles, []
         if not grads:
             return None if rest is None else operators.move(rest.contiguous(), x.shape, reduce_copy), *[None] * 5
-        whole = x.to(grads[0].dtype).contiguous() if columns.is_learning else None
-        if whole is not None and gather is not None:
-            whole = operators.move(whole, ctx.shape, gather)
-        return operators.columns_backward(grads, x.shape, rest, whole, handles, reduce, next(_SERIALS)), *[None] * 5
+        cast = x.to(grads[0].dtype).contiguous() if columns.is_learning else None
+        total = operators.columns_backward(grads, x.shape, rest, cast, handles, reduce, gather, next(_SERIALS))
+        return total, *[None] * 5
 
 
 @torch.compiler.allow_in_graph

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colo_plugin.comm.group import Pending
 from colo_plugin.ops.linear import LocalLinear
+from colo_plugin.ops.sequence import InFlight
 
-Move = Callable[[Tensor, Sequence[int]], Tensor]  # gives a new tensor of that shape
-Reduce = Callable[[Tensor], tuple[Tensor, Pending]]  # starts to sum over the tp ranks, and may overwrite its input
+# It starts to make a new tensor of that shape. Only one that is passed as `reduce` may overwrite and return its input.
+Collective = Callable[[Tensor, Sequence[int]], InFlight]
 
 _TARGETS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -59,12 +59,13 @@ def _of_shape(x: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
 
 @_operator("(Tensor x, SymInt[] shape, Tensor handle)", _of_shape)
 def move(x: Tensor, shape: Sequence[int], handle: Tensor) -> Tensor:
-    return _target(handle)(x, shape)
+    return _target(handle)(x, shape)()
 
 
 @_operator("(Tensor like, SymInt[] shape, Tensor seed, Tensor handle)", _of_shape)
 def mask(like: Tensor, shape: Sequence[int], seed: Tensor, handle: Tensor) -> Tensor:
-    return _target(handle)(seed, shape)
+    """A dropout mask. `like` has its dtype and device."""
+    return _target(handle)(seed, shape)()
 
 
 @_operator("(Tensor x, SymInt[] shape, Tensor handle, Tensor? reduce)", _of_shape)
@@ -72,10 +73,7 @@ def linear(x: Tensor, shape: Sequence[int], handle: Tensor, reduce: Tensor | Non
     layer: LocalLinear = _target(handle)
     output = x.new_empty(*x.shape[:-1], layer.width)
     layer.multiply(x, layer.bias.local() if layer.bias and layer.adds_bias else None, output)
-    if reduce is not None:
-        output, pending = _target(reduce)(output)
-        pending.wait()
-    return output
+    return output if reduce is None else _target(reduce)(output, shape)()
 
 
 @_operator("(Tensor grad, SymInt[] shape, Tensor? x, Tensor handle, int serial)", _of_shape)
@@ -83,12 +81,13 @@ def linear_backward(grad: Tensor, shape: Sequence[int], x: Tensor | None, handle
     """The input's gradient, or a zero if `shape` is empty. `serial` keeps a compiler from merging equal calls."""
     layer: LocalLinear = _target(handle)
     result = layer.input_gradient(grad) if shape else grad.new_zeros(())
-    _add_gradients(layer, x, grad)
+    _add_gradients([layer], x, [grad])
     return result
 
 
 @_operator(
-    "(Tensor[] grads, SymInt[] shape, Tensor? rest, Tensor? x, Tensor[] handles, Tensor reduce, int serial)",
+    "(Tensor[] grads, SymInt[] shape, Tensor? rest, Tensor? x, Tensor[] handles, Tensor reduce, Tensor? gather, "
+    "int serial)",
     lambda grads, shape, *_: grads[0].new_empty(shape),
 )
 def columns_backward(
@@ -98,29 +97,37 @@ def columns_backward(
     x: Tensor | None,
     handles: list[Tensor],
     reduce: Tensor,
+    gather: Tensor | None,
     serial: int,
 ) -> Tensor:
-    """The gradient of the columns' common input, summed over tp. Their own gradients are added meanwhile."""
+    """The gradient of the columns' common input, summed over tp. Their own gradients are added meanwhile.
+
+    With `gather`, `x` is this rank's shard of that input, and the whole travels while its gradient is computed.
+    """
     layers: list[LocalLinear] = [_target(handle) for handle in handles]
+    whole_shape = (*grads[0].shape[:-1], shape[-1])
+    gathering = None if x is None or gather is None else _target(gather)(x, whole_shape)
     total = layers[0].input_gradient(grads[0])
     for layer, grad in zip(layers[1:], grads[1:], strict=True):
         total.flatten(0, -2).addmm_(grad.flatten(0, -2), layer.matrix(grad.dtype))
     if rest is not None:
         total += rest
-    total, pending = _target(reduce)(total)
-    for layer, grad in zip(layers, grads, strict=True):
-        _add_gradients(layer, x, grad)
-    pending.wait()
-    return total
+    whole = gathering() if gathering else x
+    summing = _target(reduce)(total, shape)
+    _add_gradients(layers, whole, grads)
+    return summing()
 
 
-def _add_gradients(layer: LocalLinear, x: Tensor | None, grad: Tensor) -> None:
-    context = layer.param.context
+def _add_gradients(layers: Sequence[LocalLinear], x: Tensor | None, grads: Sequence[Tensor]) -> None:
+    """The layers share the input `x`, which is `None` if none of them learns."""
+    context = layers[0].param.context
     if not context.wants_weight_gradients():
         return
-    if layer.bias and layer.bias.anchor is not None:
-        layer.bias.add_gradient(grad.reshape(-1, layer.width).sum(0), float(layer.adds_bias))
-    if x is not None and layer.param.anchor is not None:
-        if context.state.postponed is not None:
-            x, grad = x.clone(), grad.clone()
-        context.run_soon(partial(layer.add_weight_gradient, x, grad))
+    if x is not None and context.state.postponed is not None:
+        x = x.clone()
+        grads = [grad.clone() for grad in grads]
+    for layer, grad in zip(layers, grads, strict=True):
+        if layer.bias and layer.bias.anchor is not None:
+            layer.bias.add_gradient(grad.reshape(-1, layer.width).sum(0), float(layer.adds_bias))
+        if x is not None and layer.param.anchor is not None:
+            context.run_soon(partial(layer.add_weight_gradient, x, grad))

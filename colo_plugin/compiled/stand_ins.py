@@ -9,54 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from colo_plugin.comm.group import Pending
 from colo_plugin.compiled import functions, operators
-from colo_plugin.compiled.operators import Move, Reduce, handle_of
+from colo_plugin.compiled.collectives import Call, Collectives, Tokens, finished
+from colo_plugin.compiled.operators import handle_of
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
+from colo_plugin.ops.sequence import InFlight
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.prober import first_tensor
 from colo_plugin.params.rng import RngFork
 from colo_plugin.params.slots import Forward
 from colo_plugin.tensor.transfer import drop_borrowed, take
-from colo_plugin.tensor_parallel.heads import HeadShare
 from colo_plugin.tensor_parallel.local_heads import PER_HEAD_ARGUMENTS, own_heads_of
-from colo_plugin.tensor_parallel.region import SplitLinear
-
-
-class Call:
-    """A function, and the handle by which an operator finds it."""
-
-    def __init__(self, function: Move | Reduce) -> None:
-        self.function = function
-        self.handle = handle_of(function)
-
-
-class Collectives:
-    """Into and out of a tp region whose input and output are whole on every rank."""
-
-    def __init__(self, context: PassContext) -> None:
-        self.reduce = Call(partial(_start_all_reduce, context))
-        self.reduce_copy = Call(partial(_all_reduce_copy, context))
-
-    def enter(self, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(self.enter(item) for item in value)
-        if not (isinstance(value, Tensor) and value.requires_grad):
-            return value
-        return functions.enter(value, value.shape, None, self.reduce.handle, self.reduce_copy.handle)
-
-    def leave(self, x: Tensor) -> Tensor:
-        return functions.move(x, x.shape, self.reduce_copy.handle, None)
-
-
-def _start_all_reduce(context: PassContext, x: Tensor) -> tuple[Tensor, Pending]:
-    return x, context.tp.all_reduce(x)
-
-
-def _all_reduce_copy(context: PassContext, x: Tensor, shape: Sequence[int]) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
-    context.tp.all_reduce(total).wait()
-    return total
+from colo_plugin.tensor_parallel.region import LinearRegion, Mode, SplitLinear
+from colo_plugin.tensor_parallel.sequence import change_input
 
 
 class Linear:
@@ -80,29 +45,27 @@ class Linear:
 class ShardDropout:
     """An `nn.Dropout` on this rank's shard. A graph's own random numbers are the same on every tp rank."""
 
-    def __init__(self, module: nn.Dropout, context: PassContext) -> None:
+    def __init__(self, module: nn.Dropout, context: PassContext, is_on_shard: Callable[[], bool]) -> None:
         self.module = module
+        self.is_on_shard = is_on_shard
         self.draw = Call(partial(_draw_mask, module, context))
         self.seed: Tensor | None = None
 
     def draw_seed(self) -> None:
         """It is an input of the graph, so recomputation draws the same mask."""
-        self.seed = torch.randint(2**62, (1,), device="cpu") if self.module.training and self.module.p else None
+        is_active = self.module.training and self.module.p > 0 and self.is_on_shard()
+        self.seed = torch.randint(2**62, (1,), device="cpu") if is_active else None
 
     def run(self, input: Tensor) -> Tensor:
         if self.seed is None:
-            return input
-        scale = 1 / (1 - self.module.p) if self.module.p < 1 else 0.0
-        return (
-            input
-            * operators.mask(input.new_empty(0, dtype=torch.bool), input.shape, self.seed, self.draw.handle)
-            * scale
-        )
+            return own_forward(self.module, input)
+        mask = operators.mask(input.new_empty(0, dtype=torch.bool), input.shape, self.seed, self.draw.handle)
+        return input * mask * (1 / (1 - self.module.p) if self.module.p < 1 else 0.0)
 
 
-def _draw_mask(module: nn.Dropout, context: PassContext, seed: Tensor, shape: Sequence[int]) -> Tensor:
+def _draw_mask(module: nn.Dropout, context: PassContext, seed: Tensor, shape: Sequence[int]) -> InFlight:
     with RngFork(context.device).seeded(int(seed), context.tp.index):
-        return torch.empty(shape, dtype=torch.bool, device=context.device).bernoulli_(1 - module.p)
+        return finished(torch.empty(shape, dtype=torch.bool, device=context.device).bernoulli_(1 - module.p))
 
 
 class Recording:
@@ -129,19 +92,10 @@ def local_column(collectives: Collectives, forward: Forward, x: Tensor, *args: A
     return forward(collectives.enter(x), *args, **kwargs)
 
 
-def local_row(collectives: Collectives, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return collectives.leave(forward(x, *args, **kwargs))
-
-
-def plain_row(collectives: Collectives, linear: Linear, forward: Forward, x: Tensor) -> Tensor:
-    """One with no adapter, which needs no copy between its product and the sum."""
-    shape = (*x.shape[:-1], linear.width)
-    return functions.linear(x, compute_dtype(x), shape, linear.anchor, linear.handle, collectives.reduce.handle)
-
-
 def local_experts(collectives: Collectives, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
     entered = {name: collectives.enter(value) for name, value in kwargs.items()}
-    return collectives.leave(forward(*collectives.enter(args), **entered))
+    output = forward(*collectives.enter(args), **entered)
+    return collectives.leave(output.to(compute_dtype(output))).to(output.dtype)
 
 
 def unchanged(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,27 +103,55 @@ def unchanged(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class LocalBlock:
-    """A `LinearRegion` that runs on this rank's heads or features."""
+    """A `LinearRegion` that runs on this rank's heads or features. With `tokens`, it may take and give shards."""
 
-    def __init__(
-        self, collectives: Collectives, positional: list[str], heads: HeadShare | None, enters_inputs: bool
-    ) -> None:
+    def __init__(self, region: LinearRegion, collectives: Collectives, tokens: Tokens | None) -> None:
         self.collectives = collectives
-        self.positional = positional
-        self.heads = heads
-        self.enters_inputs = enters_inputs
+        self.tokens = tokens
+        self.positional = region.positional
+        self.heads = region.heads
+        self.enters_inputs = region.mode == Mode.FROM_INPUTS
+        self.only_projects_input = region.only_projects_input
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        names = [*self.positional, *[""] * len(args)]
+        gathered = None
+        if self.tokens is not None and self.tokens.are_split:
+            args, kwargs = change_input(self._gather, args, kwargs)
+            gathered = args[0] if args else kwargs["hidden_states"]
         first = first_tensor([*args, *kwargs.values()])
-        local_args = [self._local(name, value, first) for name, value in zip(names, args, strict=False)]
-        return forward(*local_args, **{name: self._local(name, value, first) for name, value in kwargs.items()})
 
-    def _local(self, name: str, value: Any, first: Tensor) -> Any:
+        def local(name: str, value: Any) -> Any:
+            return value if value is gathered else self._local(name, value, len(first))
+
+        names = [*self.positional, *[""] * len(args)]
+        local_args = [local(name, value) for name, value in zip(names, args, strict=False)]
+        return forward(*local_args, **{name: local(name, value) for name, value in kwargs.items()})
+
+    def _gather(self, x: Tensor) -> Tensor:
+        assert self.tokens is not None
+        return self.tokens.enter(x.to(compute_dtype(x)) if self.only_projects_input else x)
+
+    def _local(self, name: str, value: Any, batch_size: int) -> Any:
         if self.heads is not None and name in PER_HEAD_ARGUMENTS and isinstance(value, Tensor):
-            is_whole = own_heads_of(name, value, self.heads, len(first)) is not value
-            return own_heads_of(name, self.collectives.enter(value), self.heads, len(first)) if is_whole else value
+            is_whole = own_heads_of(name, value, self.heads, batch_size) is not value
+            return own_heads_of(name, self.collectives.enter(value), self.heads, batch_size) if is_whole else value
         return self.collectives.enter(value) if self.enters_inputs else value
+
+    def run_row(self, forward: Forward, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = forward(x, *args, **kwargs)
+        if self.tokens is not None and self.tokens.are_split:
+            return self.tokens.leave(output)
+        return self.collectives.leave(output)
+
+    def run_plain_row(self, linear: Linear, forward: Forward, x: Tensor) -> Tensor:
+        """One with no adapter, which needs no copy between its product and the sum."""
+        tokens, shape = self.tokens, (*x.shape[:-1], linear.width)
+        if tokens is None or not tokens.are_split:
+            reduce, gather = self.collectives.reduce.handle, None
+        else:
+            reduce, gather = tokens.reduce_scatter.handle, tokens.all_gather.handle
+            shape = tokens.own_shape(shape)
+        return functions.linear(x, compute_dtype(x), shape, linear.anchor, linear.handle, reduce, gather)
 
 
 class Gathered:
@@ -187,16 +169,16 @@ class Gathered:
         shape = (*x.shape[:-1], self.width)
         if self.is_row:
             own = functions.move(x, shape, self.take.handle, self.gather.handle)
-            return local_row(self.collectives, forward, own, *args, **kwargs)
+            return self.collectives.leave(forward(own, *args, **kwargs))
         own = local_column(self.collectives, forward, x, *args, **kwargs)
         return functions.move(own, shape, self.gather.handle, self.take.handle)
 
 
-def _gather_features(split: SplitLinear, x: Tensor, shape: Sequence[int]) -> Tensor:
+def _gather_features(split: SplitLinear, x: Tensor, shape: Sequence[int]) -> InFlight:
     layout = split.layout(x)
-    return split.context.redistribute(x, layout, layout.replicated())
+    return finished(split.context.redistribute(x, layout, layout.replicated()))
 
 
-def _take_features(split: SplitLinear, x: Tensor, shape: Sequence[int]) -> Tensor:
+def _take_features(split: SplitLinear, x: Tensor, shape: Sequence[int]) -> InFlight:
     layout = split.layout(x)
-    return drop_borrowed(take(x, layout), layout)
+    return finished(drop_borrowed(take(x, layout), layout))

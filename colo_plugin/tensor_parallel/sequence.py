@@ -46,6 +46,7 @@ class SequenceParallel:
         self.rng = RngFork(context.device)
         self.fusable = {r.module: r for r in regions if isinstance(r, LinearRegion) and r.mode == Mode.FROM_INPUTS}
         self.mixers: list[nn.Module] = []  # the blocks that get whole sequences
+        self.dropouts: list[nn.Dropout] = []  # between the blocks
         self.shows_shards: list[nn.Module] = []  # to a hook
         self.partial: list[ManagedParam] = []  # for no other reason than that the tokens are split
         self.is_open: Callable[[], bool] = never
@@ -73,6 +74,7 @@ class SequenceParallel:
                 self.mixers.append(child)
             elif isinstance(child, nn.Dropout):
                 wrap_forward(child, Slot.SEQUENCE_PARALLEL, self._drop_differently, patches)
+                self.dropouts.append(child)
             elif params_within(child) and "Norm" not in type(child).__name__:
                 self._wrap(child, self._gather, self._scatter, patches)
                 on_whole_sequence += params_within(child)

@@ -3,15 +3,23 @@
 import dataclasses
 
 import torch
-import torch._dynamo.backends.debugging
-import torch._inductor.compile_fx  # imported once, before any fork
+import torch._dynamo.backends.debugging  # imported once, before any fork
 
 from colo_plugin.compiled.layers import compiler_of
-from tests.training import DECODER, assert_same_updates, starting_weights, train
+from tests.ranks import on_ranks
+from tests.training import DECODER, Job, assert_same_updates, starting_weights, token_rows, train
 
 SHALLOW = DECODER | dict(num_hidden_layers=2)
 COMPILE = dict(torch_compile_backend="aot_eager")
+EQUAL_ROWS = token_rows(24, lengths=(9, 10))  # they need one graph, and two ranks split them unevenly
 RECOMPUTE = dict(gradient_checkpointing=True)
+
+
+class PatientJob(Job):
+    """Inductor takes minutes on a slow machine."""
+
+    def launch(self, num_ranks, function, *args):
+        return on_ranks(num_ranks, function, *args, seconds=600)
 
 
 def compile_report(model):

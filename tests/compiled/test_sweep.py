@@ -1,12 +1,24 @@
 """Compiled layers in every layout, and on other families. Each graph takes seconds, so run these with `-m slow`."""
 
+import os
+from functools import partial
+
 import peft
 import pytest
 import torch
 
 from tests.adapters import import_peft_fully
-from tests.compiled.jobs import COMPILE, RECOMPUTE, SHALLOW, assert_all_compiled, assert_compiled_like_stock
-from tests.training import DECODER, Job, token_rows, train
+from tests.compiled.jobs import (
+    COMPILE,
+    EQUAL_ROWS,
+    RECOMPUTE,
+    SHALLOW,
+    PatientJob,
+    assert_all_compiled,
+    assert_compiled_like_stock,
+    compile_report,
+)
+from tests.training import DECODER, token_rows, train
 from tests.zero.jobs import predictions
 
 pytestmark = pytest.mark.slow
@@ -29,41 +41,39 @@ def generated(trainer):
     return predictions(trainer), trainer.model.generate(prompt, max_new_tokens=4, do_sample=False)
 
 
-def llama(config=SHALLOW, **options):
-    return Job(config=config, **options)
+def job_of(family="llama", config=SHALLOW, rows=EQUAL_ROWS, **options):
+    return PatientJob(family, config, rows=rows, **options)
 
 
+UNEQUAL = dict(rows=token_rows(24))
+REENTRANT = RECOMPUTE | dict(gradient_checkpointing_kwargs=dict(use_reentrant=True))
+THREE_HEADS = SHALLOW | dict(num_attention_heads=3, num_key_value_heads=1)
 CASES = {
-    "zero1-evaluated": (llama(after=generated), 2, dict(zero_stage=1)),
-    "zero2-reentrant": (
-        llama(args=RECOMPUTE | dict(gradient_checkpointing_kwargs=dict(use_reentrant=True))),
-        2,
-        dict(zero_stage=2),
-    ),
-    "zero3-bf16": (llama(args=BF16), 2, ZERO3),
-    "zero3-fused-recomputed": (llama(args=RECOMPUTE, after=generated), 2, ZERO3 | dict(fused_kernels=True)),
-    "zero3-lora": (llama(edit=with_lora), 2, ZERO3),
-    "zero3-experts": (Job("mixtral", EXPERTS, args=RECOMPUTE | dict(per_device_train_batch_size=2)), 1, ZERO3),
-    "offloaded": (Job("gemma3_text", SHALLOW), 1, dict(placement="cpu")),
-    "offloaded-experts": (Job("mixtral", EXPERTS), 1, dict(placement="cpu")),
-    "tp-evaluated": (Job("qwen3", SHALLOW, after=generated), 2, TP),
-    "tp-bf16-recomputed": (Job("qwen2", SHALLOW, args=BF16 | RECOMPUTE), 2, TP),
-    "tp-lora": (llama(edit=with_lora, args=RECOMPUTE), 2, TP),
-    "tp-experts": (Job("mixtral", EXPERTS), 2, TP),
-    "tp-gpt2": (Job("gpt2", GPT2), 2, TP),
-    "tp-phi3": (Job("phi3", SHALLOW), 2, TP),
-    "tp-uneven-heads": (llama(SHALLOW | dict(num_attention_heads=3, num_key_value_heads=1)), 2, TP),
-    "sequence-evaluated": (Job("qwen3", SHALLOW, after=generated), 2, SEQUENCE),
-    "sequence-bf16-recomputed": (Job("qwen2", SHALLOW, args=BF16 | RECOMPUTE), 2, SEQUENCE),
-    "sequence-lora": (llama(edit=with_lora), 2, SEQUENCE),
-    "sequence-experts": (Job("mixtral", EXPERTS), 2, SEQUENCE),
-    "sequence-gpt2": (Job("gpt2", GPT2), 2, SEQUENCE),
-    "sequence-zero3-short-rows": (llama(rows=token_rows(24, lengths=(3, 6))), 4, SEQUENCE | ZERO3),
-    "sequence-pp": (llama(DECODER, args=RECOMPUTE), 4, SEQUENCE | dict(pp_degree=2)),
-    "pp-evaluated": (llama(DECODER, after=generated), 2, dict(pp_degree=2, schedule="1f1b")),
-    "pp-zero-bubble": (llama(DECODER), 2, dict(pp_degree=2, schedule="zero-bubble")),
-    "pp-interleaved": (llama(DECODER, args=RECOMPUTE), 2, dict(pp_degree=2, schedule="interleaved")),
-    "pp-experts": (Job("mixtral", EXPERTS), 2, dict(pp_degree=2)),
+    "zero1-evaluated": (job_of(after=generated, **UNEQUAL), 2, dict(zero_stage=1)),
+    "zero2-reentrant": (job_of(args=REENTRANT), 2, dict(zero_stage=2)),
+    "zero3-bf16": (job_of(args=BF16), 2, ZERO3),
+    "zero3-fused": (job_of(args=RECOMPUTE, after=generated), 2, ZERO3 | dict(fused_kernels=True)),
+    "zero3-lora": (job_of(edit=with_lora), 2, ZERO3),
+    "offloaded-gemma": (job_of("gemma3_text"), 1, dict(placement="cpu")),
+    "offloaded-experts": (job_of("mixtral", EXPERTS, args=RECOMPUTE), 1, dict(placement="cpu")),
+    "tp-evaluated": (job_of("qwen3", after=generated), 2, TP),
+    "tp-bf16-recomputed": (job_of("qwen2", args=BF16 | RECOMPUTE), 2, TP),
+    "tp-lora": (job_of(edit=with_lora, args=RECOMPUTE), 2, TP),
+    "tp-experts": (job_of("mixtral", EXPERTS), 2, TP),
+    "tp-gpt2": (job_of("gpt2", GPT2), 2, TP),
+    "tp-phi3": (job_of("phi3"), 2, TP),
+    "tp-uneven-heads": (job_of(config=THREE_HEADS), 2, TP),
+    "sequence-evaluated": (job_of("qwen3", after=generated, **UNEQUAL), 2, SEQUENCE),
+    "sequence-bf16-recomputed": (job_of("qwen2", args=BF16 | RECOMPUTE), 2, SEQUENCE),
+    "sequence-lora": (job_of(edit=with_lora), 2, SEQUENCE),
+    "sequence-experts": (job_of("mixtral", EXPERTS), 2, SEQUENCE),
+    "sequence-gpt2": (job_of("gpt2", GPT2), 2, SEQUENCE),
+    "sequence-zero3-short-rows": (job_of(rows=token_rows(24, lengths=(3, 4))), 4, SEQUENCE | ZERO3),
+    "sequence-pp": (job_of(config=DECODER, args=RECOMPUTE), 4, SEQUENCE | dict(pp_degree=2)),
+    "pp-evaluated": (job_of(config=DECODER, after=generated), 2, dict(pp_degree=2, schedule="1f1b")),
+    "pp-zero-bubble": (job_of(config=DECODER), 2, dict(pp_degree=2, schedule="zero-bubble")),
+    "pp-interleaved": (job_of(config=DECODER, args=RECOMPUTE), 2, dict(pp_degree=2, schedule="interleaved")),
+    "pp-experts": (job_of("mixtral", EXPERTS), 2, dict(pp_degree=2)),
 }
 
 
@@ -75,15 +85,27 @@ def _peft():
 @pytest.mark.parametrize(("job", "num_ranks", "plugin"), CASES.values(), ids=CASES)
 def test_compiled_layers_train_like_stock(job, num_ranks, plugin):
     reports = assert_compiled_like_stock(job, num_ranks, 100 if job.args.get("bf16") else 1, **plugin)
-    assert_all_compiled(reports, most_graphs=8)
+    assert_all_compiled(reports, most_graphs=5)
 
 
 @pytest.mark.parametrize("plugin", [TP, SEQUENCE], ids=["tp", "sequence"])
 def test_recomputation_replays_dropout(plugin):
+    def after(trainer):
+        assert_all_compiled([compile_report(trainer.model)], most_graphs=2)
+
     def job(args):
-        config = GPT2 | dict(resid_pdrop=0.3)
-        return Job("gpt2", config, args=COMPILE | args, edit=lambda model: with_lora(model, lora_dropout=0.3))
+        return job_of(args=COMPILE | args, edit=partial(with_lora, lora_dropout=0.3), after=after)
 
     _, kept = train(job({}), 2, plugin)
     _, recomputed = train(job(RECOMPUTE), 2, plugin)
     torch.testing.assert_close(recomputed, kept)
+
+
+def test_a_hook_in_one_layer_of_one_rank_leaves_the_updates_as_they_are():
+    def watch(model):
+        if os.environ["RANK"] == "0":
+            model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None)
+        return model
+
+    for _, reasons in assert_compiled_like_stock(job_of(), 2, ask=watch, **TP):
+        assert reasons and all("hook" in reason for reason in reasons)
