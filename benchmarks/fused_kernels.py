@@ -42,6 +42,10 @@ TYPES = [
 
 def build(config):
     small = shrink_config(config, depth=4, routes_to_all_experts=True)
+    for each in (small, small.get_text_config()):
+        each.use_cache = False  # as Trainer sets it
+    if small.is_encoder_decoder and getattr(small, "decoder_start_token_id", None) is None:
+        small.decoder_start_token_id = 0
     with torch.device("meta"):
         if sum(weight.numel() for weight in build_model(small).parameters()) > MOST_PARAMETERS:
             raise ValueError("it stays too large")

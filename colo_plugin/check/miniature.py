@@ -198,7 +198,7 @@ def _fit_vision(values: dict[str, Any], original: dict[str, Any], depth: int) ->
 def _route_to_all_experts(values: dict[str, Any]) -> None:
     num_experts = _find(values, _EXPERT_COUNTS)
     for key, value in values.items():
-        if isinstance(value, dict) and key != "id2label":
+        if isinstance(value, dict) and key not in ("id2label", "per_layer_config"):  # their keys are numbers
             _route_to_all_experts(value)
         elif num_experts and type(value) is int and re.fullmatch(_EXPERT_CHOICES, key):
             values[key] = num_experts
