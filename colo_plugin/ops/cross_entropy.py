@@ -98,11 +98,11 @@ def _blocks(num_rows: int, vocabulary: int, plan: LossPlan) -> list[slice]:
     return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
-def _reserve(param: ManagedParam, hidden: torch.Tensor, plan: LossPlan, keeps: bool) -> None:
+def _reserve(param: ManagedParam, hidden: torch.Tensor, plan: LossPlan, num_kept: int) -> None:
     """The memory follows the number of labels, so no earlier batch foretells it."""
     assert param.storage is not None
     vocabulary = param.local_shape[0]
-    kept = keeps * len(hidden) * vocabulary * hidden.itemsize
+    kept = num_kept * hidden.itemsize
     param.storage.reserve(plan.working_bytes(len(hidden), vocabulary, hidden.itemsize) + kept + 8 * hidden.numel())
 
 
@@ -131,8 +131,8 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         matrix = param.local_as(hidden.dtype)
         columns = (target - first_row(target, param)).unsqueeze(1)
-        keeps = any(ctx.needs_input_grad) and plan.keeps(len(hidden) * len(matrix) + _Kept.count())
-        _reserve(param, hidden, plan, keeps)
+        room = max(plan.kept_elements - _Kept.count(), 0) if any(ctx.needs_input_grad) else 0
+        _reserve(param, hidden, plan, min(room, len(hidden) * len(matrix)))
         ctx.params = [param]
         ctx.plan = plan
         ctx.factors = _factors(scaling, hidden.device)
@@ -148,7 +148,7 @@ class _CrossEntropy(torch.autograd.Function):
             block_sum, block_picked = score(raw, columns - block.start, *ctx.factors)
             torch.logaddexp(log_sum, block_sum, out=log_sum)
             picked += block_picked
-            if keeps:
+            if len(hidden) * block.stop <= room:
                 ctx.kept.blocks[block.start] = raw
             del raw
         if param.spec.split:
@@ -163,7 +163,7 @@ class _CrossEntropy(torch.autograd.Function):
         hidden, bias, columns, log_sum = ctx.saved_tensors
         learns = param.context.wants_weight_gradients() and ctx.needs_input_grad[1]
         matrix = param.local_as(hidden.dtype)
-        _reserve(param, hidden, ctx.plan, keeps=False)
+        _reserve(param, hidden, ctx.plan, num_kept=0)
         grad = grad.unsqueeze(1).contiguous()
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_bias = None if bias is None else torch.zeros_like(bias)

@@ -14,7 +14,7 @@ class LossPlan:
     """Counts are of logits."""
 
     block_elements: int
-    kept_elements: int  # by all the losses that await their backward. Beyond it, backward computes them again.
+    kept_elements: int  # by all the losses that await their backward. Backward computes the rest again.
     is_compiled: bool
 
     def width(self, num_rows: int) -> int:
@@ -23,6 +23,10 @@ class LossPlan:
 
     def keeps(self, num_logits: int) -> bool:
         return num_logits <= self.kept_elements
+
+    def num_kept(self, num_logits: int) -> int:
+        """At most: whole blocks are kept."""
+        return min(num_logits, self.kept_elements)
 
     def working_bytes(self, num_rows: int, vocabulary: int, itemsize: int) -> int:
         """For one block, beside the logits that are kept."""
@@ -34,7 +38,7 @@ def plan_loss(gpu_memory: int | None, offloads: bool, is_compiled: bool) -> Loss
     """A CPU is quickest on blocks that stay in its cache, and a GPU on few kernels."""
     memory = gpu_memory or 0
     block_elements = max(memory // (512 if is_compiled and not offloads else 2048), _BLOCK_ELEMENTS)
-    kept_elements = max(memory // 32, _KEPT_ELEMENTS)
+    kept_elements = max(memory // 128, _KEPT_ELEMENTS)
     # Under offloading, the room is better spent on weights.
     return LossPlan(block_elements, kept_elements // 8 if offloads else kept_elements, is_compiled)
 

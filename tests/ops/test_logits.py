@@ -96,6 +96,6 @@ def compare(kept_elements):
     )
 
 
-@pytest.mark.parametrize("kept_elements", [0, 2**20], ids=["recomputed", "kept"])
+@pytest.mark.parametrize("kept_elements", [0, 1500, 2**20], ids=["recomputed", "partly kept", "kept"])
 def test_losses_and_gradients_match_and_logits_are_built_only_when_read(kept_elements):
     on_ranks(1, compare, kept_elements)
