@@ -3,6 +3,7 @@
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -108,6 +109,25 @@ def connect():
     dist.init_process_group("nccl")
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     return dist.get_rank()
+
+
+def test_a_wait_on_the_host_that_timed_out_can_be_repeated():
+    def run():
+        dist.init_process_group("gloo")
+        store = dist.distributed_c10d._get_default_store()
+        total = torch.ones(2)
+        if dist.get_rank() == 0:
+            work = dist.all_reduce(total, async_op=True)
+            with pytest.raises(RuntimeError, match="timed out"):
+                work.wait(timedelta(milliseconds=10))
+            store.set("rank 0 gave up once", "")
+            work.wait()
+        else:
+            store.wait(["rank 0 gave up once"])
+            dist.all_reduce(total)
+        return total.cuda().tolist()
+
+    assert on_gpus(2, run) == [[2, 2]] * 2
 
 
 def test_nccl_takes_only_contiguous_gpu_tensors():

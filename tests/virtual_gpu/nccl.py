@@ -64,9 +64,13 @@ def once(function: Callable[..., None]) -> Callable[..., None]:
 
     def call(*args: object) -> None:
         if waiting:
-            with backstage():
-                function(*args)
-            waiting.clear()  # only now, since a wait that timed out may be repeated
+            waiting.clear()
+            try:
+                with backstage():
+                    function(*args)
+            except RuntimeError:
+                waiting.append(function)  # a wait that timed out may be repeated
+                raise
 
     return call
 
