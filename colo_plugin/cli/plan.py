@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
         args.seq_len,
         global_batch // args.batch_size,
         args.gradient_checkpointing,
+        autocasts=args.dtype != "float32",
         lora_rank=LORA_RANK * args.lora,
     )
     with torch.device("meta"):

@@ -9,6 +9,7 @@ from colo_plugin.memory.device import OutOfDeviceMemory, Place
 from colo_plugin.memory.stateful import StatefulTensor, TensorState
 from colo_plugin.memory.stats import MemStatsCollector
 
+WARMUP_NON_MODEL_SHARE = 0.8  # of the device, until a step has been measured
 Uses = Sequence[StatefulTensor | Sequence[StatefulTensor]]
 
 
@@ -84,7 +85,7 @@ class AutoTensorPlacementPolicy(TensorPlacementPolicy):
     def __init__(
         self,
         mem_stats_collector: MemStatsCollector | None = None,
-        warmup_non_model_data_ratio: float = 0.8,
+        warmup_non_model_data_ratio: float = WARMUP_NON_MODEL_SHARE,
         *,
         agree: Callable[[int], int] = int,
     ) -> None:

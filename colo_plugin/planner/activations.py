@@ -9,7 +9,10 @@ from colo_plugin.config import Settings
 from colo_plugin.ops.loss_plan import plan_loss
 from colo_plugin.pipeline.schedule import ORDERS, Step
 from colo_plugin.planner.inputs import Hardware, Workload
-from colo_plugin.planner.shapes import LayerShape, ModelShape, StageShape
+from colo_plugin.planner.layers import LayerShape
+from colo_plugin.planner.shapes import ModelShape, StageShape
+
+_GRADIENTS_SHARE = 0.4  # of what a layer keeps: the gradients inside its widest block, for a moment
 
 
 class Activations:
@@ -22,34 +25,57 @@ class Activations:
         self.schedule = settings.pick_schedule(work.recomputes)
         self.num_microbatches = max(work.num_microbatches // ParallelDims.of(settings, hardware.num_devices).dp, 1)
         self.itemsize = 2 if work.autocasts else shape.itemsize
+        self.fuses = settings.fuses(on_gpus=hardware.rates.is_gpu)
+        # See engine/narrowing.py.
+        is_narrowed = self.fuses and (settings.zero == 3 or settings.offloads) and shape.has_only_rms_norms
+        self.residual_itemsize = self.itemsize if is_narrowed else shape.itemsize
+        self.trains_layers = shape.trains_layers and not work.lora_rank
         self.num_sequence_shards = settings.tp if settings.sequence_parallel else 1
-        self.boundary = work.num_tokens * shape.structure.width * shape.itemsize
+        self.num_hidden = work.num_tokens * shape.structure.width  # elements between two layers
         self.num_labels = max(int(work.num_tokens * work.labelled_share), 1)
         self.num_logits = self.num_labels * shape.vocabulary
-        self.loss = plan_loss(None, settings.offloads, is_compiled=False)
+        self.loss = plan_loss(hardware.device_bytes if hardware.rates.is_gpu else None, settings.offloads, self.fuses)
         self.keeps_logits = self.loss.keeps(self.num_logits)
+
+    def _of_rms_norm(self, itemsize: int) -> int:
+        """For each element, its output aside. Unfused, it keeps a float32 input, and what its weight multiplies."""
+        return itemsize if self.fuses else 4 + itemsize * self.trains_layers
 
     def of_layer(self, layer: LayerShape) -> float:
         """What its forward pass keeps for backward, if that does not recompute it."""
-        # Norms keep float32 copies whatever the dtype.
-        whole = layer.whole_activations * (self.itemsize + 8) / 3 / self.num_sequence_shards
-        return self.work.num_tokens * (layer.split_activations * self.itemsize + whole)
+        itemsize = self.itemsize
+        residual_itemsize = self.residual_itemsize
+        split = (layer.split_activations + layer.gate_width * (not self.fuses)) * itemsize
+        split += layer.head_norm_width * self._of_rms_norm(itemsize)
+        whole = layer.whole_activations * residual_itemsize
+        whole += layer.rms_norm_width * self._of_rms_norm(residual_itemsize)
+        whole += layer.layer_norm_width * (4 if self.work.autocasts else residual_itemsize)
+        # A product keeps its input only if its weight learns. Adapters compute in float32 without autocast.
+        if self.trains_layers:
+            split += layer.mlp_width * itemsize
+            whole += (layer.rms_norm_width + layer.layer_norm_width) * itemsize
+        else:
+            split += layer.linear_inputs * (itemsize if self.work.autocasts else 4)
+        return self.work.num_tokens * (split + whole / self.num_sequence_shards)
 
     def _of_loss(self) -> float:
-        block = min(self.num_labels * self.loss.width(self.num_labels), self.num_logits)
-        return 4 * (2 * block + (self.num_logits if self.keeps_logits else block)) + 2 * self.boundary
+        """With the float32 gradient of its input."""
+        working = self.loss.working_bytes(self.num_labels, self.shape.vocabulary, self.itemsize)
+        return working + self.keeps_logits * self.num_logits * self.itemsize + 4 * self.num_hidden
 
     def peak(self, stage: StageShape) -> int:
+        boundary = self.num_hidden * self.residual_itemsize / self.num_sequence_shards
         largest = max(map(self.of_layer, stage.layer_counts), default=0.0)
-        inputs = len(stage.layers) * self.boundary / self.num_sequence_shards
-        kept = inputs if self.work.recomputes else stage.total(self.of_layer)
-        passing = largest * (1.3 if self.work.recomputes else 0.3)  # what a backward pass adds for a moment
+        kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.of_layer)
+        passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
+        if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
+            passing += 2 * self.num_hidden * self.itemsize
         if stage.is_last:
-            passing = max(passing, self._of_loss())
-            kept += 4 * self.boundary
+            final_norm = self.num_hidden * (self._of_rms_norm(self.residual_itemsize) + self.itemsize)
+            passing = max(passing, final_norm + self._of_loss())
         if stage.dims.pp > 1:
             postponed = self.work.num_tokens * self.itemsize * stage.total(lambda layer: layer.linear_sides)
-            kept = self._most_held(stage, kept, postponed)
+            kept = self._most_held(stage, kept + boundary, postponed)
         return int(kept + passing)
 
     def _most_held(self, stage: StageShape, kept: float, postponed: float) -> float:

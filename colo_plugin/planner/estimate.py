@@ -62,7 +62,7 @@ class Estimator:
         dims = ParallelDims.of(settings, self.hardware.num_devices)
         key = (dims, settings.zero, settings.offloads, settings.virtual_stages_per_rank)
         if key not in self._stages:
-            self._stages[key] = self.shape.stages(settings, dims, self.work.lora_rank)
+            self._stages[key] = self.shape.stages(settings, dims, self.work)
         return self._stages[key]
 
     def estimate(self, settings: Settings) -> Estimate:
@@ -72,9 +72,9 @@ class Estimator:
         devices, hosts, least, times = [], [], [], []
         for stage in self._stages_of(settings):
             other = timing.activations.peak(stage)
-            residence = find_residence(stage, settings.placement, self.hardware.device_bytes - other)
+            residence = find_residence(stage, settings.placement, self.hardware.device_bytes, other)
             devices.append(dict(zip(_KINDS, residence.on_device, strict=True), other=other))
-            hosts.append(dict(zip(_KINDS, residence.on_host, strict=True)))
+            hosts.append(dict(zip(_KINDS, residence.most_on_host, strict=True)))
             least.append(other + residence.least_on_device)
             times.append(timing.of_stage(stage, residence))
         sent_bytes = int(max(time.sent_bytes for time in times))

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from colo_plugin.memory.policy import WARMUP_NON_MODEL_SHARE
 from colo_plugin.planner.shapes import StageShape
+from colo_plugin.zero import casts, pager
+from colo_plugin.zero.capacity import Sized
 from colo_plugin.zero.chunking import fit_on_device
 from colo_plugin.zero.footprint import Footprint, working_bytes
+
+_NOTHING = Footprint(0, 0, 0)
 
 
 class Residence(NamedTuple):
@@ -14,39 +20,72 @@ class Residence(NamedTuple):
 
     on_device: Footprint
     least_on_device: int  # with as much offloaded as the placement allows
-    on_host: Footprint = Footprint(0, 0, 0)
+    most_on_host: Footprint = _NOTHING
+    stepped_on_host: Footprint = _NOTHING
     missed_weights: int = 0  # uploaded in each forward and each backward pass
     missed_gradient: int = 0  # downloaded in each backward pass
 
 
-def find_residence(stage: StageShape, placement: str | None, room: int) -> Residence:
-    """`room` is what the activations leave of the device."""
-    zero_stage, whole = stage.zero_stage, stage.whole
+def find_residence(stage: StageShape, placement: str | None, capacity: int, activations: int) -> Residence:
     largest, typical = stage.units[-1], stage.units[len(stage.units) // 2]
     # A layer in use and one on its way; a gradient being filled and one being reduced.
     working = Footprint(largest.weights + typical.weights, largest.gradient + typical.gradient, 0)
-    passing = Footprint(working.weights * (zero_stage == 3), working.gradient * (zero_stage >= 2), 0)
+    passing = Footprint(working.weights * (stage.zero_stage == 3), working.gradient * (stage.zero_stage >= 2), 0)
     held = Footprint.total([passing, stage.at_rest])
-    if placement not in ("cpu", "auto"):
-        return Residence(held, sum(held))
-
-    is_auto = placement == "auto"
-    room = room if is_auto else sum(working)
     paged = [(spec, length) for spec, length in stage.chunks if spec.common.is_paged]
-    fits = fit_on_device(paged, room) if is_auto else [False] * len(paged)
-    on_host = Footprint.total(
-        spec.at_rest(length)._replace(gradient=spec.footprint(length).gradient // spec.num_shards)
-        for (spec, length), is_on_device in zip(paged, fits, strict=True)
-        if not is_on_device
-    )
-    if zero_stage == 3:
-        weights = held.weights - on_host.weights
-    else:
-        weights = min(whole.weights, max(room - working.gradient, working.weights))
-    optimizer = held.optimizer - on_host.optimizer
-    gradient = held.gradient - on_host.gradient * (zero_stage >= 2)
-    gradient = min(gradient, max(room - weights - optimizer, working.gradient))
+    if placement == "cpu":
+        on_host = _on_host(paged)
+        unpaged = [(spec, length) for spec, length in stage.chunks if not spec.common.is_paged]
+        on_device = Footprint.total([working, _at_rest(unpaged)])
+        return Residence(on_device, sum(working), on_host, on_host, _uploaded(paged), on_host.gradient)
+    if placement == "auto":
+        return _fill_device(stage, paged, held, working, capacity, activations)
+    expected = casts.MARGIN * (sum(held) - held.optimizer + activations) + held.optimizer
+    kept_casts = stage.cast_bytes if expected + stage.cast_bytes <= capacity else 0
+    return Residence(held._replace(weights=held.weights + kept_casts), sum(held))
+
+
+def _fill_device(
+    stage: StageShape, paged: Sequence[Sized], held: Footprint, working: Footprint, capacity: int, activations: int
+) -> Residence:
+    """Under `auto`, chunks rest on the device while they fit, and working copies stay in the room that is left."""
+    zero_stage, whole = stage.zero_stage, stage.whole
+    room = capacity - int(activations * pager.MARGIN)
+    away = _left_out(paged, room)
+    resting = _at_rest(away)
+    gradient = held.gradient - resting.gradient * (zero_stage >= 2)
+    optimizer = held.optimizer - resting.optimizer
+    stored = stage.at_rest.weights - resting.weights
+    copied = paged if zero_stage == 3 else away
+    all_copies = sum(spec.footprint(length).weights for spec, length in copied)
+    spare = room - stored - optimizer - (gradient if zero_stage >= 2 else working.gradient)
+    copies = min(all_copies, max(spare, working.weights))
+    gradient = min(gradient, max(room - stored - copies - optimizer, working.gradient))
+
+    on_host = _on_host(away)
+    missed_weights = _uploaded(away) if zero_stage == 3 else all_copies - copies
     is_short = room < working_bytes(stage.units, zero_stage)
-    missed_weights = on_host.weights if zero_stage == 3 or not is_auto else whole.weights - weights
-    missed_gradient = on_host.gradient if zero_stage >= 2 or not is_auto else is_short * (whole.gradient - gradient)
-    return Residence(Footprint(weights, gradient, optimizer), sum(working), on_host, missed_weights, missed_gradient)
+    missed_gradient = on_host.gradient if zero_stage >= 2 else is_short * (whole.gradient - gradient)
+    # The first step leaves most of the device to activations that it has yet to measure.
+    at_first = _on_host(_left_out(paged, int(capacity * (1 - WARMUP_NON_MODEL_SHARE))))
+    on_device = Footprint(stored + copies, gradient, optimizer)
+    return Residence(on_device, sum(working), max(at_first, on_host, key=sum), on_host, missed_weights, missed_gradient)
+
+
+def _left_out(paged: Sequence[Sized], room: int) -> list[Sized]:
+    return [chunk for chunk, fits in zip(paged, fit_on_device(paged, room), strict=True) if not fits]
+
+
+def _at_rest(chunks: Sequence[Sized]) -> Footprint:
+    return Footprint.total(spec.at_rest(length) for spec, length in chunks)
+
+
+def _on_host(chunks: Sequence[Sized]) -> Footprint:
+    return Footprint.total(spec.on_host(length) for spec, length in chunks)
+
+
+def _uploaded(chunks: Sequence[Sized]) -> int:
+    """This rank's part of their weights, in the dtype in which they are gathered."""
+    return sum(
+        spec.footprint(length).at_rest(spec.common.zero_stage, spec.num_shards).weights for spec, length in chunks
+    )

@@ -10,15 +10,25 @@ from colo_plugin.config import Settings
 from colo_plugin.pipeline.schedule import Costs, idle_share
 from colo_plugin.planner.activations import Activations
 from colo_plugin.planner.inputs import Hardware
+from colo_plugin.planner.layers import LayerShape
 from colo_plugin.planner.rates import ATTENTION_SHARE
 from colo_plugin.planner.residence import Residence
-from colo_plugin.planner.shapes import LayerShape, StageShape
+from colo_plugin.planner.shapes import StageShape
 
 _ATTENTION_BACKWARD = 2.5  # times its forward pass
-_PASSES_OVER_ACTIVATIONS = 2  # a forward pass's reads and writes of each kept element; backward has twice as many
-_KERNELS = 45  # in a layer's forward pass; backward has twice as many
-_LOSS_BYTES = 40  # read and written for each logit, forward and backward
 _HIDDEN_SHARE = 0.9  # on a GPU, of the traffic that could hide behind computation
+
+
+class _Elementwise(NamedTuple):
+    """The work beside products and attention. A backward pass has twice a forward pass's."""
+
+    num_passes: float  # a layer's reads and writes of each byte that it keeps
+    num_kernels: int  # all of a layer's launches; a compiled one costs the host as much as five
+    loss_bytes: int  # read and written for each logit, forward and backward together
+
+
+_UNFUSED = _Elementwise(num_passes=2, num_kernels=45, loss_bytes=40)
+_FUSED = _Elementwise(num_passes=1.2, num_kernels=35, loss_bytes=6)
 
 
 class StageTime(NamedTuple):
@@ -57,8 +67,9 @@ class Timing:
         self.dims = ParallelDims.of(settings, hardware.num_devices)
         self.num_microbatches = activations.num_microbatches
         self.operations = self.rates.of_products(activations.itemsize)
-        self.trains_layers = self.shape.trains_layers and not self.work.lora_rank
-        self.boundary_bytes = self.work.num_tokens * self.shape.structure.width * activations.itemsize
+        self.trains_layers = activations.trains_layers
+        self.elementwise = _FUSED if activations.fuses else _UNFUSED
+        self.boundary_bytes = activations.num_hidden * activations.itemsize
 
     def _tp_bytes(self, layer: LayerShape) -> float:
         """In one microbatch. With sequence parallelism, backward gathers each block's input once more."""
@@ -70,17 +81,17 @@ class Timing:
         num_forwards = 1 + work.recomputes
         products = 2 * layer.multiplications * (num_forwards + 1 + self.trains_layers)
         attention = 2 * layer.attention_width * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
-        touched = self.activations.of_layer(layer) * _PASSES_OVER_ACTIVATIONS * (num_forwards + 2)
+        touched = self.activations.of_layer(layer) * self.elementwise.num_passes * (num_forwards + 2)
         seconds = work.num_tokens * (products + attention) / self.operations + touched / rates.memory
         if self.dims.tp > 1:
             seconds += self._tp_bytes(layer) / rates.near + layer.num_reductions * (num_forwards + 1) * rates.latency
-        return max(seconds, _KERNELS * (num_forwards + 2) * rates.launch)
+        return max(seconds, self.elementwise.num_kernels * (num_forwards + 2) * rates.launch)
 
     def _head_seconds(self) -> float:
         num_logits = self.activations.num_logits
         num_products = 2 + self.trains_layers + (not self.activations.keeps_logits)
         products = 2 * num_logits * self.shape.structure.width * num_products
-        return products / self.operations + num_logits * _LOSS_BYTES / self.rates.memory
+        return products / self.operations + num_logits * self.elementwise.loss_bytes / self.rates.memory
 
     def head_cost(self) -> float | None:
         """The time that a weight of the head takes, beside one of a layer."""
@@ -145,7 +156,7 @@ class Timing:
         return StageTime(microbatch, update, sent)
 
     def _update_seconds(self, stage: StageShape, residence: Residence) -> float:
-        rates, on_host = self.rates, residence.on_host
+        rates, on_host = self.rates, residence.stepped_on_host
         host_share = on_host.optimizer / max(stage.at_rest.optimizer, 1)
         stepped = (stage.whole.optimizer + 2 * stage.whole.gradient) * 2 / self.dims.size(*ZERO)
         on_cores = stepped * host_share * self.hardware.per_machine / rates.host_memory

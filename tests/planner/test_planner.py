@@ -11,7 +11,7 @@ from colo_plugin.config import Settings, read_settings
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.pipeline.partition import partition_layers
 from colo_plugin.planner.inputs import Hardware, Workload
-from colo_plugin.planner.rates import H100
+from colo_plugin.planner.rates import H100, RTX_4090
 from colo_plugin.planner.search import estimate_layouts
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
@@ -95,6 +95,34 @@ def test_on_several_machines_zero_3_is_fastest_inside_each(structure):
 FOUR_GPUS = Hardware(4, 4, 72 * 2**30, None, H100, can_offload=False)
 
 
+def estimate_of(structure, work, hardware=FOUR_GPUS, **settings):
+    (estimate,) = estimate_layouts(structure, Settings(**settings), work, hardware)
+    return estimate
+
+
+def test_fused_kernels_keep_fewer_activations_and_are_assumed_on_a_gpu(structure):
+    work = Workload(1, 4096, 4, autocasts=True)
+    default, fused, unfused = (
+        estimate_of(structure, work, zero_stage=3, fused_kernels=fuses) for fuses in (None, True, False)
+    )
+    assert default.device == fused.device
+    # For a token in a layer: the activation's result, and a float32 copy for each of two norms.
+    saved = 32 * 4096 * (2 * 14336 + 2 * 4 * 4096)
+    assert unfused.device["other"] - fused.device["other"] == pytest.approx(saved, rel=0.1)
+    assert fused.seconds < unfused.seconds
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_offloaded_model_takes_18_host_bytes_a_parameter_whatever_its_dtype(dtype):
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**EIGHT_BILLION, num_hidden_layers=8)).to(dtype)
+    hardware = Hardware(1, 1, 21 * 2**30, None, RTX_4090)
+    work = Workload(2, 1024, 8, recomputes=True, autocasts=True)
+    estimate = estimate_of(describe(model, Settings()), work, hardware, zero_stage=0, placement="auto")
+    assert estimate.host_bytes == pytest.approx(18 * model.num_parameters(), rel=0.001)
+    assert estimate.device_bytes <= hardware.device_bytes
+
+
 def test_the_planner_compares_schedules(structure):
     estimates = estimate_layouts(structure, Settings(), Workload(1, 2048, 8), FOUR_GPUS)
     by_schedule = {each.settings.schedule: each for each in estimates if each.settings.pp == 4}
@@ -107,8 +135,8 @@ def test_the_planner_compares_schedules(structure):
 def test_the_last_stage_gives_up_layers_for_the_labels_that_its_head_scores(structure):
     def num_last_layers(labelled_share):
         work = Workload(1, 2048, 16, labelled_share=labelled_share)
-        (best,) = estimate_layouts(structure, Settings(pp_degree=4), work, FOUR_GPUS)
+        best = estimate_of(structure, work, pp_degree=4)
         return len(partition_layers(structure, best.settings).layers_of(3))
 
     assert num_last_layers(0.05) == 8
-    assert 5 <= num_last_layers(1.0) <= 6, "the head multiplies as much as 2.4 layers"
+    assert num_last_layers(1.0) == 6, "the head multiplies as much as 2.4 layers"

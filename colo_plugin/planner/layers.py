@@ -1,0 +1,104 @@
+"""What one layer multiplies and keeps for a token, read from its modules' shapes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from colo_plugin.params.structure import ModelStructure, is_transposed
+from colo_plugin.tensor.layout import span_length
+from colo_plugin.tensor_parallel.plan import RegionPlan, TensorPlan
+
+# How many tensors of its own width each kind of module keeps for backward.
+_GATED_EXPERT = 4
+_UNKNOWN = 2
+_HANDWRITTEN_GELU = 3
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """Elements for one token on the busiest rank, each summed over the layer's modules."""
+
+    multiplications: float = 0
+    num_reductions: int = 0
+    attention_width: int = 0
+    split_activations: int = 0  # kept inside the split blocks in any case
+    whole_activations: int = 0  # kept between them, by other modules than norms
+    mlp_width: int = 0  # what the MLP's last product reads
+    gate_width: int = 0  # an activation's result, which a fused kernel does not keep
+    rms_norm_width: int = 0
+    layer_norm_width: int = 0
+    head_norm_width: int = 0  # of the queries and keys
+    linear_inputs: int = 0  # counted for each product, since each adapter keeps a copy
+    linear_sides: int = 0  # the inputs and the outputs' gradients, which a postponed weight gradient holds
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+class LayerReader:
+    def __init__(self, structure: ModelStructure, plan: TensorPlan) -> None:
+        self.plan = plan
+        self.width = structure.width
+        self.num_active = getattr(structure.config, "num_experts_per_tok", None) or 1
+
+    def _local_shape(self, parameter: nn.Parameter) -> list[int]:
+        shape = list(parameter.shape)
+        if (split := self.plan.splits.get(parameter)) and split.spans:
+            shape[split.dim] = max(map(span_length, split.spans))
+        return shape
+
+    def num_outputs(self, linear: nn.Module) -> int:
+        return self._local_shape(linear.get_parameter("weight"))[is_transposed(linear)]
+
+    def _num_inputs(self, linear: nn.Module) -> int:
+        return self._local_shape(linear.get_parameter("weight"))[not is_transposed(linear)]
+
+    def read(self, layer: nn.Module) -> LayerShape:
+        members = set(layer.modules())
+        regions = [region for region in self.plan.regions if region.module in members]
+        in_attention = {child for region in regions if region.heads for child in region.module.children()}
+        sizes: Counter[str] = Counter()
+        for region in regions:
+            sizes.update(self._of_region(region))
+        for experts in members.intersection(self.plan.experts):
+            sizes.update(self._of_experts(experts))
+        for projection in (projection for projection in self.plan.loose if projection.module in members):
+            sizes.update(num_reductions=1, whole_activations=_UNKNOWN * projection.features(False))
+        for norm in filter(_is_norm, members - in_attention):
+            sizes["layer_norm_width" if isinstance(norm, nn.LayerNorm) else "rms_norm_width"] += self.width
+        return LayerShape(self._multiplications(layer.parameters()), **sizes)
+
+    def _multiplications(self, weights: Iterable[nn.Parameter]) -> float:
+        shares = ((weight, self.num_active / len(weight) if weight.dim() == 3 else 1) for weight in weights)
+        return sum(math.prod(self._local_shape(weight)) * share for weight, share in shares)
+
+    def _of_region(self, region: RegionPlan) -> dict[str, int]:
+        inner = self._num_inputs(region.row.base)
+        outputs = sum(self.num_outputs(column.base) for column in region.columns)
+        children = list(region.module.children())
+        sizes = dict(
+            num_reductions=1,
+            linear_inputs=inner + len(region.columns) * self.width,
+            linear_sides=outputs + inner + 2 * self.width,
+        )
+        if region.heads:
+            normed = any(map(_is_norm, children)) * (outputs + inner) // 2
+            return dict(sizes, attention_width=inner, split_activations=outputs + inner, head_norm_width=normed)
+        is_handwritten = any(type(child).__name__ == "NewGELUActivation" for child in children)
+        kept = outputs + is_handwritten * _HANDWRITTEN_GELU * inner
+        return dict(sizes, split_activations=kept, mlp_width=inner, gate_width=inner * (outputs > inner))
+
+    def _of_experts(self, experts: nn.Module) -> dict[str, int]:
+        down = experts.get_parameter("down_proj")
+        inner = math.prod(self._local_shape(down)) // (len(down) * self.width)
+        return dict(
+            num_reductions=1,
+            split_activations=self.num_active * _GATED_EXPERT * inner,
+            whole_activations=self.num_active * 2 * self.width,
+        )
