@@ -97,6 +97,9 @@ class Result:
         return self.tokens_a_step / self.step_seconds
 
 
+Train = Callable[[Job, Path], Result]  # runs in each process, with a scratch folder
+
+
 class Recorder(TrainerCallback):
     """Reads the simulated clock after each step."""
 
@@ -133,7 +136,7 @@ class _Rows(torch.utils.data.Dataset):
         return self.job.row(index)
 
 
-def train_with_plugin(job: Job, folder: Path) -> Result:
+def _train_with_plugin(job: Job, folder: Path) -> Result:
     args = TrainingArguments(
         str(folder),
         bf16=True,
@@ -152,7 +155,7 @@ def train_with_plugin(job: Job, folder: Path) -> Result:
     return recorder.result(num_tokens / job.num_gpus, trainer.colo.estimate)
 
 
-def _run_rank(job: Job, train: Callable[[Job, Path], Result], num_processes: int, folder: Path) -> Result:
+def _run_rank(job: Job, train: Train, num_processes: int, folder: Path) -> Result:
     stands_for = job.num_gpus // num_processes
     per_machine = min(job.num_gpus, job.machine.gpus)
     if job.num_gpus > 1:
@@ -168,14 +171,14 @@ def _run_rank(job: Job, train: Callable[[Job, Path], Result], num_processes: int
         raise RuntimeError(traceback.format_exc()) from error  # a rank's own output is discarded
 
 
-def dry_run_stages(job: Job, train: Callable[[Job, Path], Result] = train_with_plugin) -> list[Result]:
-    num_stages = job.settings.get("pp_degree", 1)
-    return run_forked(num_stages, partial(_run_rank, job, train, num_stages), MOST_SECONDS)
+def dry_run_stages(job: Job, peer: Train | None = None) -> list[Result]:
+    num_stages = 1 if peer else job.settings.get("pp_degree", 1)
+    return run_forked(num_stages, partial(_run_rank, job, peer or _train_with_plugin, num_stages), MOST_SECONDS)
 
 
-def dry_run(job: Job, train: Callable[[Job, Path], Result] = train_with_plugin) -> Result:
-    """Raises `RankFailed` if the job does, as when it runs out of memory."""
-    stages = dry_run_stages(job, train)
+def dry_run(job: Job, peer: Train | None = None) -> Result:
+    """A `peer` trains in place of the plugin. Raises `RankFailed` if the job fails, as when it runs out of memory."""
+    stages = dry_run_stages(job, peer)
     return Result(
         max(stage.step_seconds for stage in stages),
         stages[0].tokens_a_step,

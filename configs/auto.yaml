@@ -1,3 +1,5 @@
 # Every GPU of this machine, in the layout that the planner picks for the model and the batch. It says which and why.
 #   accelerate launch --config configs/auto.yaml recipes/finetune.py --model NAME --data FILE
+# Sized for Llama 3 8B on 8 x H100, with rows of 4,096 tokens:
+#   --per_device_train_batch_size 1 --gradient_accumulation_steps 2
 colo: {}

@@ -2,6 +2,8 @@
 #   accelerate launch --config configs/colo.yaml recipes/finetune.py
 # With one GPU, use auto.yaml, or put --cpu before the script.
 # Any key of accelerate's own file may stand next to the `colo:` section.
+# Sized for SmolLM2-135M on 2 x RTX 4090, with rows of 512 tokens:
+#   --per_device_train_batch_size 8
 num_processes: 2
 colo:
   tp_degree: 2            # ranks that split each layer

@@ -1,5 +1,7 @@
 # Eight GPUs with a fast link (NVLink), when activations are what does not fit.
 # The global batch is 2 x the per-device batch x the accumulation steps.
+# Sized for Llama 3 8B on 8 x H100, with rows of 65,536 tokens:
+#   --gradient_checkpointing --per_device_train_batch_size 1
 num_processes: 8
 colo:
   tp_degree: 4

@@ -1,7 +1,10 @@
 # One GPU that cannot hold the whole of training. What does not fit waits in host memory.
-# Full fine-tuning needs about 16 bytes a parameter on the two together, and LoRA a little over 2.
-#   accelerate launch --config configs/one-small-gpu.yaml recipes/finetune.py --model NAME --data FILE \
-#     --lora --gradient_checkpointing --per_device_train_batch_size 1 --gradient_accumulation_steps 8
+# Full fine-tuning needs about 18 bytes of host memory a parameter, and LoRA a little over 2.
+#   accelerate launch --config configs/one-small-gpu.yaml recipes/finetune.py --model NAME --data FILE FLAGS
+# Sized for Llama 3 8B on 1 x RTX 4090, with rows of 1,024 tokens:
+#   --gradient_checkpointing --per_device_train_batch_size 2 --gradient_accumulation_steps 8
+# Sized for Llama 3 8B on 1 x RTX 4090, with rows of 1,024 tokens:
+#   --lora --gradient_checkpointing --per_device_train_batch_size 1 --gradient_accumulation_steps 8
 num_processes: 1
 colo:
   placement: auto         # keep on the GPU what fits; `cpu` keeps only what is in use

@@ -1,6 +1,7 @@
 # Four GPUs with a slow link (PCIe). Each holds a quarter of the layers, and mostly activations travel.
-# Each accumulation step is one microbatch. Keep the stages busy with at least four for each:
-#   --per_device_train_batch_size 1 --gradient_accumulation_steps 16
+# Each accumulation step is one microbatch. Keep the stages busy with at least four for each.
+# Sized for Llama 3 8B on 4 x RTX 4090, with rows of 1,024 tokens:
+#   --lora --per_device_train_batch_size 1 --gradient_accumulation_steps 16
 num_processes: 4
 colo:
   pp_degree: 4

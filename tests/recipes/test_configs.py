@@ -4,17 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch.distributed.run
 from accelerate.commands import launch
 
+from benchmarks.config_sizes import CONFIGS, read_sizes
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import launch_section, read_settings
-
-CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def launched(*arguments, num_gpus=16):
@@ -50,6 +48,13 @@ def test_each_file_launches_a_valid_layout_also_with_its_commented_settings_on(p
         assert machines * each == int(count[1])
     (tmp_path / path.name).write_text(re.sub(r"(?m)^  # (\w+:)", r"  \1", path.read_text()))
     launched("--config", tmp_path / path.name, "train.py")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+def test_each_file_says_what_it_is_sized_for_on_as_many_gpus_as_it_launches(path):
+    for size in read_sizes(path):
+        machines, each, *_ = launched("--config", path, "train.py", num_gpus=min(size.num_gpus, 8))
+        assert machines * each == size.num_gpus
 
 
 def test_the_slurm_script_gives_each_machine_its_rank_and_keeps_arguments_whole(tmp_path):
