@@ -6,6 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.adapters import import_peft_fully
 from tests.compiled.jobs import (
@@ -36,6 +37,17 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, config)
 
 
+def checkpoint_calls(model):
+    """Outside the layer's forward, and so outside its graph, as in older releases of transformers."""
+
+    def call(inner, *args, **kwargs):
+        return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+
+    for layer in model.model.layers:
+        layer._call_impl = partial(call, layer._call_impl)
+    return model
+
+
 def generated(trainer):
     prompt = torch.arange(3, 9).view(1, -1)
     return predictions(trainer), trainer.model.generate(prompt, max_new_tokens=4, do_sample=False)
@@ -53,6 +65,7 @@ CASES = {
     "zero2-reentrant": (job_of(args=REENTRANT), 2, dict(zero_stage=2)),
     "zero3-bf16": (job_of(args=BF16), 2, ZERO3),
     "zero3-fused": (job_of(args=RECOMPUTE, after=generated), 2, ZERO3 | dict(fused_kernels=True)),
+    "zero3-checkpointed-calls": (job_of(edit=checkpoint_calls, args=BF16), 2, ZERO3),
     "zero3-lora": (job_of(edit=with_lora), 2, ZERO3),
     "offloaded-gemma": (job_of("gemma3_text"), 1, dict(placement="cpu")),
     "offloaded-experts": (job_of("mixtral", EXPERTS, args=RECOMPUTE), 1, dict(placement="cpu")),
@@ -65,6 +78,7 @@ CASES = {
     "tp-uneven-heads": (job_of(config=THREE_HEADS), 2, TP),
     "sequence-evaluated": (job_of("qwen3", after=generated, **UNEQUAL), 2, SEQUENCE),
     "sequence-bf16-recomputed": (job_of("qwen2", args=BF16 | RECOMPUTE), 2, SEQUENCE),
+    "sequence-checkpointed-calls": (job_of(edit=checkpoint_calls, **UNEQUAL), 2, SEQUENCE),
     "sequence-lora": (job_of(edit=with_lora), 2, SEQUENCE),
     "sequence-experts": (job_of("mixtral", EXPERTS), 2, SEQUENCE),
     "sequence-gpt2": (job_of("gpt2", GPT2), 2, SEQUENCE),
@@ -109,3 +123,24 @@ def test_a_hook_in_one_layer_of_one_rank_leaves_the_updates_as_they_are():
 
     for _, reasons in assert_compiled_like_stock(job_of(), 2, ask=watch, **TP):
         assert reasons and all("hook" in reason for reason in reasons)
+
+
+def test_a_trainer_takes_a_compiled_model():
+    def evaluated(trainer):
+        return trainer.evaluate(EQUAL_ROWS[:4])["eval_loss"]
+
+    ask = partial(torch.compile, backend="aot_eager")
+    assert_all_compiled(assert_compiled_like_stock(job_of(after=evaluated), 2, args={}, ask=ask, **ZERO3), 2)
+
+
+@pytest.mark.parametrize(
+    ("job", "slack", "cause"),
+    [
+        (job_of(edit=partial(with_lora, use_dora=True)), 1, "does not call that linear layer"),
+        (job_of("mixtral", EXPERTS, args=BF16), 300, "a whole copy"),
+    ],
+    ids=["dora", "cast-experts"],
+)
+def test_a_layer_that_would_pin_its_weights_runs_uncompiled(job, slack, cause):
+    ((_, reasons),) = assert_compiled_like_stock(job, 1, slack, placement="cpu")
+    assert len(reasons) == 1 and cause in reasons[0]

@@ -59,7 +59,7 @@ class Relay:
     def start(self, session):
         config = session.config
         files = sorted({str(item.path) for item in session.items if needs_gpu(item)})
-        options = [f"--tb={config.option.tbstyle}"]
+        options = [f"--tb={config.option.tbstyle}", "-m", "cuda"]
         if config.option.runxfail:
             options.append("--runxfail")
         self.connection, theirs = multiprocessing.Pipe()
