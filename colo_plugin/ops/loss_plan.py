@@ -21,9 +21,6 @@ class LossPlan:
         """Of a block of the vocabulary. Tensor cores want it aligned."""
         return max(self.block_elements // max(num_rows, 1) // 256 * 256, SMALLEST_BLOCK)
 
-    def keeps(self, num_logits: int) -> bool:
-        return num_logits <= self.kept_elements
-
     def num_kept(self, num_logits: int) -> int:
         """At most: whole blocks are kept."""
         return min(num_logits, self.kept_elements)

@@ -35,7 +35,7 @@ class Activations:
         self.num_labels = max(int(work.num_tokens * work.labelled_share), 1)
         self.num_logits = self.num_labels * shape.vocabulary
         self.loss = plan_loss(hardware.device_bytes if hardware.rates.is_gpu else None, settings.offloads, self.fuses)
-        self.keeps_logits = self.loss.keeps(self.num_logits)
+        self.num_kept_logits = self.loss.num_kept(self.num_logits)
 
     def _of_rms_norm(self, itemsize: int) -> int:
         """For each element, its output aside. Unfused, it keeps a float32 input, and what its weight multiplies."""
@@ -61,7 +61,7 @@ class Activations:
     def _of_loss(self) -> float:
         """With the float32 gradient of its input."""
         working = self.loss.working_bytes(self.num_labels, self.shape.vocabulary, self.itemsize)
-        return working + self.keeps_logits * self.num_logits * self.itemsize + 4 * self.num_hidden
+        return working + self.num_kept_logits * self.itemsize + 4 * self.num_hidden
 
     def peak(self, stage: StageShape) -> int:
         boundary = self.num_hidden * self.residual_itemsize / self.num_sequence_shards

@@ -27,8 +27,8 @@ class _Elementwise(NamedTuple):
     loss_bytes: int  # read and written for each logit, forward and backward together
 
 
-_UNFUSED = _Elementwise(num_passes=2, num_kernels=45, loss_bytes=40)
-_FUSED = _Elementwise(num_passes=1.2, num_kernels=35, loss_bytes=6)
+_UNFUSED = _Elementwise(num_passes=4, num_kernels=45, loss_bytes=40)
+_FUSED = _Elementwise(num_passes=1, num_kernels=35, loss_bytes=6)
 
 
 class StageTime(NamedTuple):
@@ -89,8 +89,8 @@ class Timing:
 
     def _head_seconds(self) -> float:
         num_logits = self.activations.num_logits
-        num_products = 2 + self.trains_layers + (not self.activations.keeps_logits)
-        products = 2 * num_logits * self.shape.structure.width * num_products
+        num_repeated = num_logits - self.activations.num_kept_logits
+        products = 2 * self.shape.structure.width * (num_logits * (2 + self.trains_layers) + num_repeated)
         return products / self.operations + num_logits * self.elementwise.loss_bytes / self.rates.memory
 
     def head_cost(self) -> float | None:
@@ -113,20 +113,26 @@ class Timing:
         """Of work that different parts of the machine do."""
         return sum(seconds) - self.rates.is_gpu * _HIDDEN_SHARE * (sum(seconds) - max(seconds))
 
-    def _compute_seconds(self, stage: StageShape, pp_bytes: float) -> float:
+    @property
+    def _transfer_seconds(self) -> float:
+        """Of one activation or gradient between two stages."""
+        is_near = self.dims.span("pp") <= self.hardware.per_machine
+        return self.boundary_bytes / (self.rates.near if is_near else self.rates.far)
+
+    def _compute_seconds(self, stage: StageShape) -> float:
         """For one microbatch, with the transfers that it waits for."""
-        rates = self.rates
         seconds = stage.total(self._layer_seconds) + stage.is_last * self._head_seconds()
-        if rates.is_gpu and self.activations.schedule == "zero-bubble":  # it sends beside a weight gradient
+        is_hidden = self.rates.is_gpu and self.activations.schedule == "zero-bubble"  # beside a weight gradient
+        if self.dims.pp == 1 or is_hidden:
             return seconds
-        return seconds + pp_bytes / 2 / (rates.near if self.dims.span("pp") <= self.hardware.per_machine else rates.far)
+        return seconds + self.settings.virtual_stages_per_rank * self._transfer_seconds
 
     def of_stage(self, stage: StageShape, residence: Residence) -> StageTime:
         dims, rates, whole, zero_stage = self.dims, self.rates, stage.whole, stage.zero_stage
         num_shards = dims.size(*ZERO)
         num_replicas = dims.size(*GRADIENT) // num_shards
         pp_bytes = 2 * self.boundary_bytes * self.settings.virtual_stages_per_rank * (dims.pp > 1)
-        compute = self._compute_seconds(stage, pp_bytes)
+        compute = self._compute_seconds(stage)
 
         latency = len(stage.layers) * rates.latency
         gather = _Traffic.of(whole.weights * (1 - 1 / num_shards), self._ring_rate(*ZERO), latency)
@@ -172,4 +178,5 @@ class Timing:
         sample = min(count, 2 * len(stages))  # past this, more microbatches add work and no waiting
         idle = _idle_microbatches(self.activations.schedule, len(stages), sample, costs)
         idle *= sum(stage.microbatch for stage in stages) / len(stages)
+        idle += 2 * (len(stages) - 1) * self._transfer_seconds  # the first way down and the last way back
         return busy + idle, idle / (busy + idle)
