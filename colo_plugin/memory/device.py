@@ -62,11 +62,13 @@ class Device:
         self._pool = BufferPool()
         self.on_shortage: Callable[[], None] = no_wait  # frees what it can, before an allocation is tried again
 
+    @torch.inference_mode(False)  # a buffer that an evaluation makes may be written in training
     def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind, is_copied: bool = True) -> torch.Tensor:
         """On the host, only what `is_copied` to or from the device in every step takes scarce pinned memory."""
         is_pinned = place == Place.HOST and is_copied and kind != Kind.OPTIMIZER
         return self.enter(self._allocate(numel, dtype, place, is_pinned), place, kind)
 
+    @torch.inference_mode(False)
     def borrow(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind) -> torch.Tensor:
         """Like `empty`, for a buffer of a size that is soon freed and soon needed again."""
         with self.on_host():

@@ -32,6 +32,7 @@ class HostWorker:
 
     def _run(self, box: list[Callable[[], None]]) -> None:
         """The task's tensors are let go before its end is announced, so that their memory is free by then."""
+        torch.cuda.set_device(self.device)  # each thread starts on the first GPU
         with torch.no_grad(), using_threads(self.num_threads):
             box.pop()()
 
@@ -47,7 +48,6 @@ class HostWorker:
 
     def _add(self, target: torch.Tensor, source: torch.Tensor, is_written: torch.cuda.Event) -> None:
         """One piece is added while the next comes down."""
-        torch.cuda.set_device(self.device)
         size = min(source.nbytes, STAGING_BYTES)
         if not self._staging or len(self._staging[0]) < size:
             self._staging = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(2)]

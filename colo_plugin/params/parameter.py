@@ -168,16 +168,19 @@ class ManagedParam:
         self.was_edited = False
         self.was_aliased = False
 
-    def note_alias(self, alias: torch.Tensor) -> None:
+    def expose(self) -> None:
+        """The script is about to write to the weights, or has got a way to."""
         self.cast = None
         self.is_exposed = True
+
+    def note_alias(self, alias: torch.Tensor) -> None:
+        self.expose()
         self.was_aliased = True
         self.aliases = [each for each in self.aliases if each() is not None]
         self.aliases.append(weakref.ref(alias))
 
     def displace(self, values: torch.Tensor) -> None:
-        self.cast = None
-        self.is_exposed = True
+        self.expose()
         self.was_aliased = True
         self.displaced = values
         self.point_at(values)
@@ -187,8 +190,7 @@ class ManagedParam:
             NATIVE["data"].__set__(tensor, values)
 
     def before_write(self, is_certain: bool) -> None:
-        self.cast = None
-        self.is_exposed = True
+        self.expose()
         self.has_views |= not is_certain
         self.was_edited |= is_certain
         if self.storage is not None:

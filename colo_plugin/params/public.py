@@ -38,6 +38,8 @@ class Link(Protocol):
 
     def set_gradient(self, grad: torch.Tensor | None) -> None: ...
 
+    def expose(self) -> None: ...
+
     def note_alias(self, alias: torch.Tensor) -> None: ...
 
     def displace(self, values: torch.Tensor) -> None: ...
@@ -80,6 +82,12 @@ def _differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.backward:
         raise RuntimeError("backward(inputs=...) cannot pick a prepared model's parameters. Freeze the others instead.")
     return next(x for x in args[1] if isinstance(x, PublicParameter))._colo_param.differentiate(*args, **kwargs)
+
+
+def _note_view(result: Any) -> None:
+    """An edit through a view's `.data`, as in `weight[0].data.zero_()`, does not count in the weight's version."""
+    if type(result) is torch.Tensor and result._base is not None and LINK in vars(result._base):
+        vars(result._base)[LINK].expose()
 
 
 class Leaf(PublicParameter):
@@ -127,6 +135,8 @@ class WholeParameter(Leaf):
                 result = func(*args, **kwargs or {})
             if func is torch.Tensor.detach and LINK in vars(args[0]):  # as `state_dict` does
                 args[0]._colo_param.note_alias(result)
+            else:
+                _note_view(result[0] if isinstance(result, tuple) and result else result)
             return result
         # Another subclass decides, and may know plain tensors only.
         args, kwargs = tree_map_only(WholeParameter, lambda x: x.as_subclass(torch.Tensor), (args, kwargs or {}))

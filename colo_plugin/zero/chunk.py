@@ -59,22 +59,29 @@ class Chunk:
         self.optimizer.add_slices()
 
     @property
+    def has_views(self) -> bool:
+        return any(param.has_views for param in self.params)
+
+    @property
     def can_step_in_background(self) -> bool:
         """Not if a collective follows, or if the script may hold a view that it could use meanwhile."""
-        is_private = not any(param.has_views for param in self.params)
-        return self.place == Place.HOST and self.weights.steps_all_it_stores and is_private
+        return self.place == Place.HOST and self.weights.steps_all_it_stores and not self.has_views
 
     def publish_update(self, steps: Sequence[Callable[[], None]]) -> Wait:
         """Take these `steps` that the optimizer has left, and bring the stored weights of every rank up to date."""
         self.weights.forget_copies()
-        if not self.can_step_in_background:
-            self.optimizer.write_back()
-            return self.weights.all_gather_update()
 
-        def update() -> None:
+        def take_steps() -> None:
             for step in steps:
                 step()
             self.optimizer.write_back()
+
+        if not self.can_step_in_background:
+            take_steps()
+            return self.weights.all_gather_update()
+
+        def update() -> None:
+            take_steps()
             self.weights.refresh_cast()
 
         self.weights.finish_update = self.gradient.finish_update = self.weights.device.in_background(update)

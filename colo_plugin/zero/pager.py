@@ -155,6 +155,9 @@ class Pager:
 
     def need_uncast(self, chunk: Chunk) -> None:
         """The next visit reads its weights in the stored dtype."""
+        if chunk.weights.is_sharded and chunk not in self.trace.stay_uncast and not self.context.state.is_dry:
+            # A gather that one tp rank asked for alone would leave the ranks waiting for each other.
+            self.context.tp.require_all(f"reading the float32 weights of {chunk.spec.common.unit}")
         self.trace.note_uncast(chunk)
         if (whole := chunk.weights.whole) is not None and whole.dtype != chunk.weights.dtype:
             chunk.weights.reshard()
@@ -305,8 +308,10 @@ class Pager:
     def _reshard_idle(self) -> None:
         """A tied embedding stays for the step: as the head it is there at the peak of memory anyway."""
         self._pin_current()
+        # A script's read on one tp rank would drop it there alone, and the peers' gathers must not differ.
+        keeps_tied = self.activity == TRAINING and self.context.tp.size == 1
         for chunk in list(self._held_weights):
-            is_kept = chunk.is_tied and self.activity == TRAINING
+            is_kept = chunk.is_tied and keeps_tied
             if chunk.weights.gathered.state != TensorState.COMPUTE and not is_kept:
                 chunk.weights.reshard()
                 del self._held_weights[chunk]

@@ -55,7 +55,7 @@ class ParamStore:
         self._lockstep = Lockstep(mesh.group(*GRADIENT))
         self._pager = Pager(device, context, self._lockstep, self._chunks, placement, on_period)
         self._casts = Casts(device)
-        if self._pager.auto:
+        if self._pager.auto and mesh.tp.size == 1:  # tp ranks that held different weights would evict differently
             device.on_shortage = self._pager.drop_spare_weights
         self._loans = Loans(self._read_flat)
         self._is_accumulating = False  # a backward pass has run in this step, on every rank
@@ -135,9 +135,11 @@ class ParamStore:
         """Passes of one `activity` use the layers in one order. `None` is a training step."""
         self.weights.take_in_lent()
         self._casts.before_forward()
-        for chunk in self._unit_of if self.offloads else ():
-            if chunk.weights.is_cast and any(param.has_views for param in chunk.params):
+        for chunk in self._unit_of:
+            if (self.offloads or chunk.is_tied) and chunk.has_views:  # an edit through one leaves no trace
                 chunk.weights.is_cast_stale = True
+                if not self._pager.auto:
+                    chunk.weights.reshard()
         self._pager.begin(activity or TRAINING, (num_tokens, length))
 
     def begin_backward(self) -> None:

@@ -53,7 +53,8 @@ class StoredWeights:
         if not param.is_sharded:
             param.displace(whole.detach().to(param.context.device).contiguous())
         elif param.storage is not None:
-            param.before_write(is_certain=False)
+            param.expose()
+            param.storage.before_write(param)
             with self.device.on_host():
                 self._copy_in(param, whole)
 

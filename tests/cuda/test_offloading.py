@@ -1,9 +1,11 @@
 """Model data moves between the host and the GPU, and the trained model is still the stock Trainer's."""
 
 import mmap
+import os
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +76,21 @@ def test_pinned_memory_is_not_rounded_up_to_a_power_of_two():
     ((is_pinned, spare, total),) = on_gpus(1, run)
     assert (is_pinned, total) == (True, 2 * numel)
     assert spare < mmap.PAGESIZE
+
+
+def test_a_forked_worker_does_not_inherit_pinned_memory():
+    def is_inherited(address):
+        if not (child := os.fork()):
+            spans = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+            os._exit(any(int(start, 16) <= address < int(stop, 16) for start, stop in spans))
+        return bool(os.waitpid(child, 0)[1])
+
+    def run():
+        tensors = [pinned_empty(2**18, torch.float32), torch.zeros(2**18)]
+        tensors[0].zero_().cuda().sum()
+        return [is_inherited(tensor.data_ptr()) for tensor in tensors]
+
+    assert on_gpus(1, run) == [[False, True]]
 
 
 def test_a_gradient_is_added_on_the_host_piece_by_piece(monkeypatch):

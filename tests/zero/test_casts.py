@@ -5,6 +5,7 @@ import torch
 from accelerate import Accelerator
 
 from colo_plugin import ColoPlugin
+from colo_plugin.comm.group import CommunicationError
 from colo_plugin.zero.param_shard import ParamShard
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, pad, token_rows
@@ -59,18 +60,52 @@ def test_a_model_that_reads_a_weight_itself_gets_its_exact_values(plugin):
     on_ranks(2, run)
 
 
+def test_tp_peers_never_ask_for_different_gathers():
+    """One rank may look at its own share. A read of exact values takes a gather, so its tp peer must read too."""
+
+    def run():
+        model = Job(config=JOB.config | dict(tie_word_embeddings=True)).model()
+        unsplit = model.model.layers[0].post_attention_layernorm = torch.nn.Linear(48, 48, bias=False)
+        model, step = prepare(model, dict(zero_stage=3, tp_degree=2))
+        step()
+        model(**BATCH)
+        if torch.distributed.get_rank() == 0:
+            model.lm_head.weight.detach().to_local()
+        step()
+        with unsplit.register_forward_hook(lambda module, args, output: output + module.weight.sum()):
+            step()
+        step()
+        if torch.distributed.get_rank() % 2:
+            unsplit.register_forward_hook(lambda module, args, output: output + module.weight.sum())
+        with pytest.raises(CommunicationError, match="needs every rank"):
+            step()
+
+    on_ranks(4, run)
+
+
+def test_an_edit_through_a_held_share_reaches_a_tied_embedding_that_stays_gathered():
+    def run():
+        model, _ = prepare(Job(config=JOB.config | dict(tie_word_embeddings=True)).model(), dict(zero_stage=3))
+        held = model.lm_head.weight.detach().to_local()
+        model(**BATCH)
+        held.zero_()
+        return model(**BATCH).logits.count_nonzero().item()
+
+    assert on_ranks(2, run) == [0, 0]
+
+
 def losses_around_edits(plugin):
     model, step = prepare(JOB.model(), plugin)
     weight = model.model.layers[0].mlp.down_proj.weight
     losses = []
 
     def look():
-        with torch.no_grad():
+        with torch.inference_mode():
             losses.append(model(**BATCH).loss)
 
-    step()
-    look()
-    step()
+    for _ in range(2):
+        look()
+        step()
     look()
     with torch.no_grad():
         weight.mul_(-4)
@@ -92,3 +127,16 @@ def test_steps_and_edits_reach_the_next_forward_pass(num_ranks, plugin):
     assert want.diff().abs().sort().values[1] > 0.02, "each change must show beside bf16's rounding"
     for got in on_ranks(num_ranks, losses_around_edits, plugin):
         torch.testing.assert_close(got, want, rtol=0, atol=0.008)
+
+
+@pytest.mark.parametrize("plugin", [{}, dict(placement="cpu")], ids=["one", "cpu"])
+def test_an_edit_through_a_views_data_reaches_the_next_forward_pass(plugin):
+    def run():
+        model, step = prepare(JOB.model(), plugin)
+        step()
+        with torch.no_grad():
+            model(**BATCH)
+            model.lm_head.weight[:5].data.zero_()
+            return model(**BATCH).logits[..., :5].count_nonzero().item()
+
+    assert on_ranks(1, run) == [0]
