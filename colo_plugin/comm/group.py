@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import shutil
 import tempfile
 import time
@@ -273,12 +274,14 @@ class Group:
 
     def broadcast_object(self, value: T, about: str, source: int = 0) -> T:
         """One rank's Python value, on all of them."""
-        box = [value]
-        if self.size > 1:
-            self.require_all(about)
-            with self.waiting_for(about):
-                dist.broadcast_object_list(box, self.ranks[source], self.channel.host)
-        return value if self.index == source else box[0]
+        if self.size == 1:
+            return value
+        packed = bytearray(pickle.dumps(value) if self.index == source else b"")
+        (size,) = self._decide([len(packed)], about, about)
+        packed = packed or bytearray(size)
+        with self.waiting_for(about):
+            dist.broadcast(torch.frombuffer(packed, dtype=torch.uint8), self.ranks[source], self.channel.host)
+        return value if self.index == source else pickle.loads(packed)
 
     def scatter_object(self, values: Sequence[T] | None, about: str) -> T | None:
         """The first rank's Python values, one for each rank, or its `None` for all."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import pickle
 import random
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -32,22 +34,32 @@ class SharedBatches:
         self.replica = replica
         self.device = device
         self.stream = stream
+        self.ready: deque[Any] = deque()
 
     def __iter__(self) -> SharedBatches:
         return self
 
     def __next__(self) -> Any:
-        batch = next(self.batches)
+        if not self.ready:
+            self.ready.extend(self._share([next(self.batches)]))
+        return self.ready.popleft()
+
+    def read_ahead(self, num_batches: int) -> None:
+        """The caller is about to take this many, so they travel as one message."""
+        if batches := list(itertools.islice(self.batches, num_batches)):
+            self.ready.extend(self._share(batches))
+
+    def _share(self, own: list[Any]) -> list[Any]:
         if self.replica.size == 1:
-            return batch
-        packed = self.replica.broadcast_object(b"" if self.replica.index else pickled(batch), "the next batch")
-        shared = pickle.loads(packed) if self.replica.index else batch
+            return own
+        packed = self.replica.broadcast_object(b"" if self.replica.index else pickled(own), "the next batch")
+        shared = pickle.loads(packed) if self.replica.index else own
         if self.stream is not None:
             stream, self.stream = self.stream, None
-            check_first_batch(stream, digest_of(batch) == digest_of(shared), self.replica)
+            check_first_batch(stream, digest_of(own[0]) == digest_of(shared[0]), self.replica)
         if self.replica.index == 0:
-            return batch
-        return send_to_device(shared, self.device) if self.device else shared
+            return own
+        return [send_to_device(batch, self.device) for batch in shared] if self.device else shared
 
 
 def share_batches(loader: Any, replica: Group) -> Any:

@@ -143,14 +143,16 @@ class ColoTrainer(Runs, Trainer):
         """Trainer sums this over all ranks."""
         return self._colo_memory.count_tokens(self.model, inputs) / self.colo.ensure_mesh().replica.size
 
-    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(epoch_iterator, batches.SharedBatches):
             stream, self._colo_stream = self._colo_stream, None
             replica = self.colo.ensure_mesh().replica
             epoch_iterator = batches.SharedBatches(epoch_iterator, replica, self.args.device, stream)
+        if getattr(super().get_batch_samples, "__func__", None) is Trainer.get_batch_samples:  # it takes that many
+            epoch_iterator.read_ahead(num_batches)
         with Patches() as patches:
             patches.set(self, "_colo_is_between_steps", True)
-            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+            return super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         """A stream's last round holds a short batch and repeats. So in evaluation each batch's loss is its own mean."""
