@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -38,6 +38,18 @@ def change_output(change: Change, output: Any) -> Any:
     return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
 
+def _hidden_of(output: Any) -> torch.Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+class _LayerCall(NamedTuple):
+    """One call of a layer, whose backward pass has begun."""
+
+    graph_task: int
+    nodes: range  # autograd numbers them in order
+    length: int
+
+
 class SequenceParallel:
     """Scatters the tokens at the start of each run of layers, and gathers them for every block that mixes them."""
 
@@ -51,8 +63,9 @@ class SequenceParallel:
         self.partial: list[ManagedParam] = []  # for no other reason than that the tokens are split
         self.is_open: Callable[[], bool] = never
         self.length: int | None = None  # of the whole sequences, while a layer runs
-        # A layer may be recomputed long after other microbatches ran. Its input then still has the same storage.
+        # A layer may be recomputed long after other microbatches ran. If all of it is, its input has the same storage.
         self._lengths: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        self._in_backward: _LayerCall | None = None  # for recomputation that starts inside a layer's forward
 
     def is_splitting(self) -> bool:
         return self.context.state.has_graph and not self.is_open()
@@ -94,16 +107,35 @@ class SequenceParallel:
             length = hidden.shape[1]
             args, kwargs = change_input(self._scatter, args, kwargs)
         else:
-            length = self._lengths.get(hidden.untyped_storage()) or self._add_up_lengths(hidden)
+            length = self._lengths.get(hidden.untyped_storage()) or self.length_of(hidden)
+        first_node = torch._C._autograd._get_sequence_nr()
         self.length = length
         try:
             output = forward(*args, **kwargs)
             if is_last:
-                return change_output(self._gather, output)
+                output = change_output(self._gather, output)
         finally:
             self.length = None
-        self._lengths[(output[0] if isinstance(output, tuple) else output).untyped_storage()] = length
+        hidden = _hidden_of(output)
+        if not is_last:
+            self._lengths[hidden.untyped_storage()] = length
+        if hidden.grad_fn is not None:
+            nodes = range(first_node, torch._C._autograd._get_sequence_nr())
+            hidden.grad_fn.register_prehook(partial(self._note_backward, nodes, length))
         return output
+
+    def _note_backward(self, nodes: range, length: int, _: object) -> None:
+        self._in_backward = _LayerCall(torch._C._current_graph_task_id(), nodes, length)
+
+    def length_of(self, shard: torch.Tensor) -> int:
+        """Of the whole sequences in the layer that runs or is being recomputed."""
+        if self.length is not None:
+            return self.length
+        call = self._in_backward
+        is_same_pass = call is not None and call.graph_task == torch._C._current_graph_task_id()
+        if call and is_same_pass and torch._C._current_autograd_node()._sequence_nr() in call.nodes:
+            return call.length
+        return self._add_up_lengths(shard)
 
     def _wrap(self, module: nn.Module, before: Change, after: Change | None, patches: Patches) -> None:
         wrap_forward(module, Slot.SEQUENCE_PARALLEL, partial(self._run_block, before, after), patches)
@@ -116,7 +148,7 @@ class SequenceParallel:
         return change_output(after, output) if after else output
 
     def _add_up_lengths(self, shard: torch.Tensor) -> int:
-        """On the host. It takes a layer whose input was offloaded, or a block that is recomputed by itself."""
+        """On the host. Only nested recomputation, or a block that a script calls by itself, comes to this."""
         tp = self.context.tp
         return sum(tp.all_reduce_max([shard.shape[1] * (index == tp.index) for index in range(tp.size)], "the length"))
 
@@ -124,11 +156,11 @@ class SequenceParallel:
         return ScatterToSequenceRegion.apply(x, self.context)
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
-        return GatherFromSequenceRegion.apply(x, self.length or self._add_up_lengths(x), self.context)
+        return GatherFromSequenceRegion.apply(x, self.length_of(x), self.context)
 
     def _gather_for_columns(self, region: LinearRegion, x: torch.Tensor) -> torch.Tensor:
         dtype = compute_dtype(x) if region.only_projects_input else x.dtype
-        return gather_and_enter(x, self.length or self._add_up_lengths(x), dtype, self.context)
+        return gather_and_enter(x, self.length_of(x), dtype, self.context)
 
     def _drop_differently(self, forward: Forward, x: torch.Tensor) -> torch.Tensor:
         if self.is_splitting():
