@@ -220,14 +220,13 @@ class Group:
             return list(values)
         return self._decide(values, about, f"agreement on {about}")
 
-    def require_all(self, call: str) -> None:
+    def require_all(self, call: str, flag: bool = False) -> bool:
         """Start a call that needs every rank of the group. It is one small message on the host.
 
         It waits for a rank that is at its own work. It raises if a rank is in another call or has exited, or if all
-        ranks wait for each other.
+        ranks wait for each other. The same message tells whether any rank has set `flag`.
         """
-        if self.size > 1:
-            self._decide([], call, call)
+        return bool(self._decide([flag], call, call)[0]) if self.size > 1 else flag
 
     def _decide(self, values: Sequence[int], subject: str, operation: str) -> list[int]:
         channel = self.channel

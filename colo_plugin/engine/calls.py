@@ -63,5 +63,5 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _run(engine: Engine, module: nn.Module, tokens: torch.Tensor | None, call: Callable[[], Any]) -> Any:
-    with engine.forward_pass(tokens, module.training):
+    with engine.forward_pass(tokens, module):
         return call()

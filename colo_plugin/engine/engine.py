@@ -92,14 +92,16 @@ class Engine:
         self.statistics.sample_layer("backward" if self.context.state.is_backward else "forward")
 
     @contextmanager
-    def forward_pass(self, tokens: torch.Tensor | None, is_training: bool) -> Iterator[None]:
+    def forward_pass(self, tokens: torch.Tensor | None, module: nn.Module) -> Iterator[None]:
         mesh, state = self.mesh, self.context.state
+        is_training = module.training
         has_graph = torch.is_grad_enabled()
         has_lazy_logits = has_graph or state.wants_loss_only
         is_in_step = (has_graph or is_training) and not state.is_probing
         activity = None if is_in_step else "probe" if state.is_probing else ("inference", has_lazy_logits)
-        if not state.is_probing:
-            mesh.tp.require_all(f"a forward pass {'with' if has_graph else 'without'} gradients")
+        call = f"a forward pass {'with' if has_graph else 'without'} gradients"
+        may_have_hooks = state.is_probing or mesh.tp.require_all(call, bool(module._forward_hooks))
+        unhooked = None if may_have_hooks else module
         self._is_in_bare_backward = False  # one may have raised
         restore_wrappers(itertools.chain(*self._modules))
         if has_graph:
@@ -112,7 +114,9 @@ class Engine:
         if is_training and mesh.world.size > 1 and not state.is_probing:
             self.num_forwards += 1
             self.rng.start(self.seed, state.num_updates, self.num_forwards, mesh.batch.index, mesh.pp.index)
-        running = self.context.using(is_forward=True, has_graph=has_graph, has_lazy_logits=has_lazy_logits)
+        running = self.context.using(
+            is_forward=True, has_graph=has_graph, has_lazy_logits=has_lazy_logits, unhooked=unhooked
+        )
         with self.device.computing(), running:
             try:
                 yield

@@ -24,7 +24,8 @@ def show_weights_to_hooks(root: nn.Module, params: Sequence[ManagedParam], patch
 
 
 def _call(root: nn.Module, params: list[ManagedParam], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if params[0].context.state.is_probing:
+    state = params[0].context.state
+    if state.is_probing or state.unhooked is root:
         return call(*args, **kwargs)
     with Patches() as patches:
         if root._forward_hooks:

@@ -32,6 +32,7 @@ class PassState:
     is_scheduled: bool = False  # inside a pipeline's schedule, where the stages cannot meet
     has_graph: bool = True  # as the forward began; a layer may turn gradients off
     has_lazy_logits: bool = True
+    unhooked: torch.nn.Module | None = None  # the module that began the forward, if no tp rank has a hook after it
     wants_loss_only: bool = False  # in such an evaluation, logits stay lazy
     postponed: list[WeightGradient] | None = None  # the zero-bubble schedule runs these later
     # What other stages' weights read as. With NaN, whatever wrongly depends on them cannot look right.

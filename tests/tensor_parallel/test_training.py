@@ -1,8 +1,11 @@
+from collections import Counter
+
 import pytest
 import torch
 from torch.nn import functional
 from transformers import Trainer
 
+from colo_plugin.comm.group import Group
 from colo_plugin.tensor import ColoTensor
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, pad, token_rows, train
@@ -132,6 +135,46 @@ def test_a_sharded_weight_never_passes_for_the_whole(tmp_path):
 )
 def test_sequence_parallelism_is_exact_for_any_length(job, num_ranks, plugin):
     assert_trains_like_stock(job, num_ranks, tp_degree=2, sequence_parallel=True, **plugin)
+
+
+def count_collectives():
+    counts = Counter()
+
+    def counting(name, method):
+        def call(self, first, *args):
+            counts[name, getattr(first, "dtype", None)] += self.size > 1
+            return method(self, first, *args)
+
+        return call
+
+    for name in ("all_gather", "reduce_scatter", "all_reduce", "exchange", "_decide"):
+        setattr(Group, name, counting(name, getattr(Group, name)))
+    return counts
+
+
+def test_a_layer_runs_the_fewest_collectives_in_the_compute_dtype_and_none_on_the_host(tmp_path):
+    def count(counts, sequence_parallel, num_layers):
+        job = Job(config=DECODER | dict(num_hidden_layers=num_layers, use_cache=False), args=dict(bf16=True))
+        trainer = job.make_trainer(tmp_path, 2, dict(tp_degree=2, sequence_parallel=sequence_parallel))
+        model, found = trainer.accelerator.prepare(trainer.model.train()), []
+        for recomputation in (None, dict(use_reentrant=False), dict(use_reentrant=True)):
+            if recomputation:
+                model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=recomputation)
+            counts.clear()
+            batches = [pad(token_rows(2, lengths=(length, length + 1))) for length in (7, 8)]
+            trainer.accelerator.backward(sum(model(**batch).loss for batch in batches))
+            found.append(counts.copy())
+        return found
+
+    def run():
+        counts = count_collectives()
+        pairs = (zip(count(counts, splits, 3), count(counts, splits, 2), strict=True) for splits in (False, True))
+        return [[{key: n / 2 for key, n in (deep - shallow).items()} for deep, shallow in each] for each in pairs]
+
+    plain, sequence = on_ranks(2, run)[0]
+    gather, scatter, reduce = ((name, torch.bfloat16) for name in ("all_gather", "reduce_scatter", "all_reduce"))
+    assert plain == [{reduce: 4}, {reduce: 5}, {reduce: 6}]
+    assert sequence == [{gather: 6, scatter: 4}, {gather: 6, scatter: 5}, {gather: 6, scatter: 6}]
 
 
 def test_sequence_parallelism_halves_the_activations(tmp_path):
