@@ -92,16 +92,17 @@ class Engine:
         self.statistics.sample_layer("backward" if self.context.state.is_backward else "forward")
 
     @contextmanager
-    def forward_pass(self, tokens: torch.Tensor | None, module: nn.Module) -> Iterator[None]:
+    def forward_pass(self, tokens: torch.Tensor | None, module: nn.Module | None = None) -> Iterator[None]:
+        """`module` is the one that the script called. With none, the pass is inference."""
         mesh, state = self.mesh, self.context.state
-        is_training = module.training
+        is_training = module is not None and module.training
         has_graph = torch.is_grad_enabled()
         has_lazy_logits = has_graph or state.wants_loss_only
         is_in_step = (has_graph or is_training) and not state.is_probing
         activity = None if is_in_step else "probe" if state.is_probing else ("inference", has_lazy_logits)
         call = f"a forward pass {'with' if has_graph else 'without'} gradients"
-        may_have_hooks = state.is_probing or mesh.tp.require_all(call, bool(module._forward_hooks))
-        unhooked = None if may_have_hooks else module
+        has_hooks = module is not None and bool(module._forward_hooks)
+        unhooked = None if state.is_probing or mesh.tp.require_all(call, has_hooks) else module
         self._is_in_bare_backward = False  # one may have raised
         restore_wrappers(itertools.chain(*self._modules))
         if has_graph:

@@ -30,11 +30,7 @@ def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs
             return method(*args, **kwargs | {"use_cache": False, "synced_gpus": False})
         if engine.context.is_running:
             return method(*args, **kwargs)
-        with (
-            torch.no_grad(),
-            engine.forward_pass(prompt, is_training=False),
-            engine.context.using(has_lazy_logits=False),
-        ):
+        with torch.no_grad(), engine.forward_pass(prompt), engine.context.using(has_lazy_logits=False):
             return method(*args, **kwargs | {"synced_gpus": False})
 
 

@@ -39,7 +39,7 @@ def compute_prompts(sharded: ShardedModel, patches: Patches) -> None:
     model: Any
     for model in sharded.root.modules():
         if names := _learned(model):
-            with torch.no_grad(), sharded.engine.forward_pass(None, is_training=False):
+            with torch.no_grad(), sharded.engine.forward_pass(None):
                 prompts = {name: model.get_prompt_embedding_to_save(name).clone() for name in names}
             patches.set(model, "get_prompt_embedding_to_save", prompts.__getitem__)
 
