@@ -14,7 +14,6 @@ from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
 from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
-from colo_plugin.engine.narrowing import narrow_activations
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.ops.embedding import reader_of
 from colo_plugin.ops.fused.install import Fusions, start_kernels
@@ -76,7 +75,6 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.settings.sequence_parallel and mesh.tp.size > 1:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
-    narrow_activations(structure, plan, params, fusions)
     fusions.apply(prober, is_watched, patches)
     ModelCompiler(structure, partial(Substitutes, linears, split, sequences, context), context, patches).install()
     return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), fusions.counts(), patches)

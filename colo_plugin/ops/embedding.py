@@ -54,7 +54,7 @@ def first_row(ids: torch.Tensor, param: ManagedParam) -> int:
 def look_up(ids: torch.Tensor, param: ManagedParam, padding_idx: int | None) -> torch.Tensor:
     if param.storage is None:
         filler = param.context.note_absent(param.spec.name)
-        return torch.full((*ids.shape, param.spec.shape[1]), filler, dtype=param.dtype_of_rows, device=ids.device)
+        return torch.full((*ids.shape, param.spec.shape[1]), filler, dtype=param.dtype, device=ids.device)
     found = _LookUp.apply(param.anchor, ids, param, padding_idx)
     return ReduceFromTPRegion.apply(found, param.context) if param.spec.split else found
 

@@ -125,7 +125,6 @@ class ManagedParam:
         self.num_whole_reads = 0
         self.slicing: Hashable = None  # equal for parameters that ZeRO cuts alike
         self.cast: Cast | None = None
-        self.stays_narrow = False  # rows that are looked up in the compute dtype go on in it
         # What the script does with it.
         self.gradients: GradientViews | None = None
         self.hooks: Hooks = OrderedDict()
@@ -241,18 +240,10 @@ class ManagedParam:
 
     def look_up(self, rows: torch.Tensor) -> torch.Tensor:
         """Rows of the local block. Under autocast, a paged table is gathered in the compute dtype, as in FSDP."""
-        table = self.local_as(self.spec.dtypes.gathered) if self._is_looked_up_cast else self.local()
-        return nn.functional.embedding(rows, table).to(self.dtype_of_rows)
-
-    @property
-    def _is_looked_up_cast(self) -> bool:
-        dtypes, context = self.spec.dtypes, self.context
-        is_cast = dtypes.gathered != dtypes.stored and not context.state.upcasts
-        return is_cast and torch.is_autocast_enabled(context.device.type)
-
-    @property
-    def dtype_of_rows(self) -> torch.dtype:
-        return self.spec.dtypes.gathered if self.stays_narrow and self._is_looked_up_cast else self.dtype
+        gathered = self.spec.dtypes.gathered
+        is_cast = gathered != self.spec.dtypes.stored and torch.is_autocast_enabled(rows.device.type)
+        table = self.local_as(gathered) if is_cast and not self.context.state.upcasts else self.local()
+        return nn.functional.embedding(rows, table).to(self.dtype)
 
     def gradient(self) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
         assert self.storage is not None

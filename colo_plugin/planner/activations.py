@@ -26,9 +26,6 @@ class Activations:
         self.num_microbatches = max(work.num_microbatches // ParallelDims.of(settings, hardware.num_devices).dp, 1)
         self.itemsize = 2 if work.autocasts else shape.itemsize
         self.fuses = settings.fuses(on_gpus=hardware.rates.is_gpu)
-        # See engine/narrowing.py.
-        is_narrowed = self.fuses and (settings.zero == 3 or settings.offloads) and shape.has_only_rms_norms
-        self.residual_itemsize = self.itemsize if is_narrowed else shape.itemsize
         self.trains_layers = shape.trains_layers and not work.lora_rank
         self.num_sequence_shards = settings.tp if settings.sequence_parallel else 1
         self.num_hidden = work.num_tokens * shape.structure.width  # elements between two layers
@@ -44,7 +41,7 @@ class Activations:
     def of_layer(self, layer: LayerShape) -> float:
         """What its forward pass keeps for backward, if that does not recompute it."""
         itemsize = self.itemsize
-        residual_itemsize = self.residual_itemsize
+        residual_itemsize = self.shape.itemsize
         split = (layer.split_activations + layer.gate_width * (not self.fuses)) * itemsize
         split += layer.head_norm_width * self._of_rms_norm(itemsize)
         whole = layer.whole_activations * residual_itemsize
@@ -64,14 +61,14 @@ class Activations:
         return working + self.num_kept_logits * self.itemsize + 4 * self.num_hidden
 
     def peak(self, stage: StageShape) -> int:
-        boundary = self.num_hidden * self.residual_itemsize / self.num_sequence_shards
+        boundary = self.num_hidden * self.shape.itemsize / self.num_sequence_shards
         largest = max(map(self.of_layer, stage.layer_counts), default=0.0)
         kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.of_layer)
         passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
         if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
             passing += 2 * self.num_hidden * self.itemsize
         if stage.is_last:
-            final_norm = self.num_hidden * (self._of_rms_norm(self.residual_itemsize) + self.itemsize)
+            final_norm = self.num_hidden * (self._of_rms_norm(self.shape.itemsize) + self.itemsize)
             passing = max(passing, final_norm + self._of_loss())
         if stage.dims.pp > 1:
             postponed = self.work.num_tokens * self.itemsize * stage.total(lambda layer: layer.linear_sides)

@@ -85,10 +85,6 @@ class ModelShape:
         return max(self.structure.root.parameters(), key=lambda parameter: parameter.numel()).itemsize
 
     @cached_property
-    def has_only_rms_norms(self) -> bool:
-        return not any(layer.layer_norm_width for layer in self.layers)
-
-    @cached_property
     def trains_layers(self) -> bool:
         """False if most of their weights are frozen, as under LoRA."""
         weights = [weight for stack in self.structure.stacks.values() for weight in stack.parameters()]

@@ -69,26 +69,14 @@ def test_sequence_parallelism_in_bf16_on_four_ranks():
     check(oracle, 4, slack=200, tp_degree=4, sequence_parallel=True)
 
 
-@pytest.mark.parametrize(
-    ("family", "args", "plugin", "dtype"),
-    [
-        ("qwen3", dict(bf16=True), dict(placement="cpu", pp_degree=2), torch.bfloat16),
-        ("llama", dict(bf16=True), dict(placement="cpu", fused_kernels=False), torch.float32),
-        ("llama", dict(fp16=True), dict(placement="cpu"), torch.float32),
-        ("mixtral", dict(bf16=True), dict(placement="cpu"), torch.float32),
-    ],
-    ids=["narrow", "unfused", "fp16", "other-weights"],
-)
-def test_the_residual_stream_is_bf16_only_where_every_weight_arrives_in_it(family, args, plugin, dtype):
+def test_the_residual_stream_stays_in_float32_as_under_stock_autocast():
     def after(trainer):
+        seen = set()
+        for layer in trainer.model.model.layers:
+            layer.register_forward_pre_hook(lambda module, args: seen.add(args[0].dtype))
         with torch.no_grad():
-            ids = torch.arange(3, 9, device="cuda").view(1, -1)
-            seen = []
-            for layer in trainer.model.model.layers:
-                layer.mlp.register_forward_pre_hook(lambda module, args: seen.append(args[0].dtype))
-            trainer.model(input_ids=ids, use_cache=False)
-        return set(seen)
+            trainer.model(input_ids=torch.arange(3, 9, device="cuda").view(1, -1), use_cache=False)
+        return seen
 
-    job = GpuJob(family=family, args=args | dict(max_steps=1, gradient_accumulation_steps=2), after=after)
-    ranks, _ = train(job, plugin.get("pp_degree", 1), plugin)
-    assert [rank["after"] for rank in ranks] == [{dtype}] * len(ranks)
+    ranks, _ = train(GpuJob(args=dict(bf16=True, max_steps=1), after=after), 1, dict(placement="cpu"))
+    assert ranks[0]["after"] == {torch.float32}

@@ -42,7 +42,6 @@ class Fusions:
         self.norms: dict[nn.Module, NormMatch] = {}
         self.gates: dict[nn.Module, GateMatch] = {}
         self.rotaries: list[tuple[nn.Module, FusedRotary]] = []
-        self.is_narrow = False  # all the activations are in half precision
         matches: dict[Hashable, NormMatch | GateMatch | None] = {}
         rotaries: dict[type, list[FusedRotary]] = {}
         with probing():
@@ -61,13 +60,6 @@ class Fusions:
 
     def counts(self) -> Counter[str]:
         return +Counter({"norm": len(self.norms), "RoPE": len(self.rotaries), "gated activation": len(self.gates)})
-
-    def narrow_norms(self, dtype: torch.dtype) -> None:
-        """A float32 weight no longer widens the result for an input in `dtype`."""
-        self.is_narrow = True
-        for match in self.norms.values():
-            if (dtype, dtype) in match.dtypes:
-                match.dtypes[dtype, torch.float32] = match.dtypes[dtype, dtype]
 
     def apply(self, prober: Prober, is_watched: IsWatched, patches: Patches) -> None:
         """Every rank calls it, once the model is sharded."""
@@ -88,7 +80,6 @@ class Fusions:
         """The norms that may write autocast's dtype, each with the modules whose hooks would see the difference."""
         structure = prober.structure
         has_float32 = any(param.dtype == torch.float32 for norm in self.norms for param in params_of(norm).values())
-        has_float32 &= not self.is_narrow
         # Adapters cast their input back to float32.
         if not (prober.autocast_dtype and has_float32 and structure.sample) or structure.adapted:
             return {}
