@@ -97,7 +97,7 @@ class Gradients:
                 self._agreed_flags = self.mesh.world.all_reduce_max(mine, "which weights learn")
             *flags, was_edited, self._has_post_hooks = self._agreed_flags
             self.touched = {param for param, flag in zip(self.params, flags, strict=True) if flag}
-            store.sum_across_stages(self.touched)
+            store.tied.sum_across_stages(self.touched)
         store.touched.update(param for param in self.touched if param.storage is not None)
         for param in self.zeroed:
             self.include(param)
@@ -151,7 +151,7 @@ class Gradients:
                 store.gradient_of(store.slice_of(param)).copy_(grad)  # type: ignore[arg-type, union-attr]
             self.assigned.clear()
             store.drop_gradients((), (), is_final=True)
-            store.undo_sum_across_stages(self.touched)
+            store.tied.undo_sum(self.touched)
             if self.loss_scale and self.is_unscaled:  # the next ones arrive scaled
                 for _, grad in self._reduced():
                     grad.mul_(self.loss_scale.scale)

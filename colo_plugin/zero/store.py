@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from colo_plugin.comm.dims import GRADIENT
-from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.memory.device import Device, Kind, Place
+from colo_plugin.memory.device import Device, Place
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.zero.capacity import Sized, require_room_on_host, require_room_to_load, resting_bytes
@@ -23,6 +22,7 @@ from colo_plugin.zero.lockstep import Lockstep, Remaining
 from colo_plugin.zero.pager import TRAINING, Pager
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.stored_weights import StoredWeights
+from colo_plugin.zero.tied_gradients import TiedGradients
 from colo_plugin.zero.trace import Unit
 
 
@@ -54,6 +54,7 @@ class ParamStore:
         self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
         self._lockstep = Lockstep(mesh.group(*GRADIENT))
         self._pager = Pager(device, context, self._lockstep, self._chunks, placement, on_period)
+        self.tied = TiedGradients(mesh, self._chunks, self._pager, self.offloads)
         self._casts = Casts(device)
         if self._pager.auto and mesh.tp.size == 1:  # tp ranks that held different weights would evict differently
             device.on_shortage = self._pager.drop_spare_weights
@@ -261,39 +262,6 @@ class ParamStore:
         for chunk in self._chunks:  # those that only an earlier microbatch reached
             deque(chunk.gradient.average_over_replicas(), maxlen=0)
         return has_news
-
-    def _tied_chunks(self, learning: Collection[ManagedParam]) -> Iterator[tuple[Chunk, Group]]:
-        for chunk in self._chunks:
-            pp_stages = chunk.spec.common.pp_stages
-            if len(pp_stages) > 1 and any(param in learning for param in chunk.params):
-                group = self.mesh.across_stages(pp_stages)
-                assert group is not None
-                yield chunk, group
-
-    def sum_across_stages(self, learning: Collection[ManagedParam]) -> None:
-        """For weights that are tied across pipeline stages. `learning` got a gradient on any rank."""
-        for chunk, group in self._tied_chunks(learning):
-            bucket = chunk.gradient
-            if not bucket.has_shard:
-                with self.context.using(is_last_backward=True):
-                    self._pager.reduce([chunk])
-                self._pager.reductions.finish()
-            if self.offloads:
-                self._pager.make_room(bucket.shard_nbytes)
-            assert bucket.shard is not None
-            if chunk.place == Place.DEVICE:
-                group.all_reduce(bucket.shard).wait()
-                continue
-            on_device = self.device.moved_to(bucket.shard, Place.DEVICE, Kind.GRADIENTS)
-            group.all_reduce(on_device).wait()
-            self.device.copy(bucket.shard, on_device, Place.HOST)()
-
-    def undo_sum_across_stages(self, learning: Collection[ManagedParam]) -> None:
-        """Leave the sum on one stage, or the next would count it twice."""
-        for chunk, group in self._tied_chunks(learning):
-            if group.index and chunk.gradient.has_shard and chunk.gradient.shard is not None:
-                with self.device.on_host():
-                    chunk.gradient.shard.zero_()
 
     def slices(self) -> list[ParamSlice]:
         return [param_slice for chunk in self._chunks for param_slice in chunk.optimizer.slices.values()]
