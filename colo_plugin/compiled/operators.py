@@ -62,10 +62,10 @@ def move(x: Tensor, shape: Sequence[int], handle: Tensor) -> Tensor:
     return _target(handle)(x, shape)()
 
 
-@_operator("(Tensor like, SymInt[] shape, Tensor seed, Tensor handle)", _of_shape)
-def mask(like: Tensor, shape: Sequence[int], seed: Tensor, handle: Tensor) -> Tensor:
-    """A dropout mask. `like` has its dtype and device."""
-    return _target(handle)(seed, shape)()
+@_operator("(Tensor like, SymInt[] shape, Tensor seed, int number, Tensor handle)", _of_shape)
+def mask(like: Tensor, shape: Sequence[int], seed: Tensor, number: int, handle: Tensor) -> Tensor:
+    """A dropout mask. `like` has its dtype and device. Each `number` gives another mask from one seed."""
+    return _target(handle)(seed + number, shape)()
 
 
 @_operator("(Tensor x, SymInt[] shape, Tensor handle, Tensor? reduce)", _of_shape)

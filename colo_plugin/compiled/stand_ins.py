@@ -50,16 +50,20 @@ class ShardDropout:
         self.is_on_shard = is_on_shard
         self.draw = Call(partial(_draw_mask, module, context))
         self.seed: Tensor | None = None
+        self.num_calls = 0  # in this call of the layer, which may use one module twice
 
     def draw_seed(self) -> None:
         """It is an input of the graph, so recomputation draws the same mask."""
         is_active = self.module.training and self.module.p > 0 and self.is_on_shard()
         self.seed = torch.randint(2**62, (1,), device="cpu") if is_active else None
+        self.num_calls = 0
 
     def run(self, input: Tensor) -> Tensor:
         if self.seed is None:
             return own_forward(self.module, input)
-        mask = operators.mask(input.new_empty(0, dtype=torch.bool), input.shape, self.seed, self.draw.handle)
+        self.num_calls += 1
+        like = input.new_empty(0, dtype=torch.bool)
+        mask = operators.mask(like, input.shape, self.seed, self.num_calls, self.draw.handle)
         return input * mask * (1 / (1 - self.module.p) if self.module.p < 1 else 0.0)
 
 
