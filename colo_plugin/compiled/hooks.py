@@ -37,7 +37,6 @@ class InnerHooks:
 
     def __init__(self, members: Sequence[nn.Module]) -> None:
         self.members = members
-        self.tables = [getattr(member, name) for member in members for name in _TABLES]
         self.is_watched = False  # by a script
         self.collectors: dict[nn.Module, bool] = {}  # the modules with transformers' hooks, and whether any is active
 
@@ -45,9 +44,10 @@ class InnerHooks:
         """`wanted` are the outputs that the running pass collects."""
         self.is_watched = False
         self.collectors = {}
-        if not any(self.tables):
+        tables = [getattr(member, name) for member in self.members for name in _TABLES]  # scripts assign new ones
+        if not any(tables):
             return
-        self.is_watched = not all(_collects(hook) for table in self.tables for hook in table.values())
+        self.is_watched = not all(_collects(hook) for table in tables for hook in table.values())
         for member in self.members:
             if hooks := member._forward_hooks.values():
                 self.collectors[member] = any(_collects(hook) in wanted for hook in hooks)

@@ -1,5 +1,7 @@
 """The ways in which a script asks for `torch.compile`, and what it is told when a layer stays uncompiled."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -95,6 +97,7 @@ def test_a_hook_keeps_its_layer_uncompiled_and_is_refused_under_fullgraph():
     def run():
         model, seen = make_accelerator(dynamo_backend="eager").prepare(JOB.model().train()), []
         for layer in model.model.layers:
+            layer.mlp._forward_hooks = OrderedDict()  # as scripts clear hooks whose handles they have lost
             layer.mlp.register_forward_hook(lambda *_: seen.append(True))
         model(**BATCH)
         assert len(seen) == 2
