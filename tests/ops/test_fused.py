@@ -5,6 +5,7 @@ import logging
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -36,11 +37,12 @@ def prepare(stock, precision="no"):
     return accelerator, accelerator.prepare(copy.deepcopy(stock))
 
 
-def compare(accelerator, model, stock, batch=BATCH, tolerance=1e-4):
+def compare(accelerator, model, stock, batch=BATCH, tolerance=1e-4, run=None):
     """The loss and every gradient. Returns the kernels that ran."""
-    got = model(**batch).loss
+    run = run or (lambda each: each(**batch).loss)
+    got = run(model)
     with torch.autocast("cpu", enabled=accelerator.mixed_precision == "bf16"):
-        want = stock(**batch).loss
+        want = run(stock)
     kernels = kernels_in(got)
     accelerator.backward(got)
     want.backward()
@@ -116,6 +118,9 @@ def test_a_module_is_known_by_what_it_computes_and_not_by_its_name():
         lookalikes = [kind(8) for kind in (Clamped, Counting, NoisyInTraining, Detached)]
         assert not Fusions([*lookalikes, Shifted(LLAMA.model().config)]).counts()
         assert Fusions([Unnamed(8)]).counts() == {"norm": 1}
+        block = LlamaMLP(LLAMA.model().config)
+        block.statistics = np.zeros(3)
+        assert Fusions([block]).counts() == {"gated activation": 1}
 
     uncompiled(run)
 
@@ -136,6 +141,31 @@ def test_what_a_script_changes_after_sharding_takes_effect():
             assert compare(accelerator, model, stock) == {"norm": 3, "loss": 1}
         with mock.patch.object(LlamaRMSNorm, "forward", lambda self, x: x * self.weight):
             assert compare(accelerator, model, stock) == {"RoPE": 2, "loss": 1}
+
+    uncompiled(run)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_recomputation_follows_its_own_forward_pass_while_hooks_come_and_go(is_reentrant):
+    job = Job("phi3", SHALLOW | dict(use_cache=False))  # fused or not, its MLP saves tensors of the same shapes
+
+    def three_passes(model):
+        activation = model.model.layers[0].mlp.activation_fn
+        loss = model(**BATCH).loss
+        with activation.register_forward_hook(lambda *_: None):
+            loss = loss + model(**BATCH).loss
+        loss = loss + model(**BATCH).loss
+        activation.register_forward_hook(lambda *_: None)
+        return loss
+
+    def run():
+        stock = job.model().train()
+        stock.gradient_checkpointing_enable(gradient_checkpointing_kwargs=dict(use_reentrant=is_reentrant))
+        accelerator, model = prepare(stock)
+        compare(accelerator, model, stock, run=three_passes)
+        for each in (model, stock):
+            each.model.layers[1].mlp.activation_fn.register_forward_hook(lambda module, args, output: output + 1)
+        compare(accelerator, model, stock)
 
     uncompiled(run)
 

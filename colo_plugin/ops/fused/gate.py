@@ -6,6 +6,7 @@ that follows does the work of both.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +18,14 @@ from torch.nn import functional
 from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import Witness
+from colo_plugin.params.slots import Forward
 
 aten = torch.ops.aten
 IsWatched = Callable[[Iterable[nn.Module]], bool]
 _ACTIVATIONS = ("silu", "none", "tanh")  # the last two are GELU, by its approximation
 _PRODUCTS = (torch.mul, torch.Tensor.mul, torch.Tensor.__mul__)
 _WIDTH = 24
+_MOST_CHANGES = 1024  # of the hooks, between a forward pass and its backward
 
 
 def _activate(activation: str, x: torch.Tensor) -> torch.Tensor:
@@ -117,7 +120,7 @@ def _identify(function: Any) -> str | None:
 def match_gate(block: nn.Module) -> GateMatch | None:
     if not block._modules or block._parameters or block._buffers:
         return None
-    functions = {name: value for name, value in vars(block).items() if value in (functional.silu, functional.gelu)}
+    functions = {name: f for name, f in vars(block).items() if f is functional.silu or f is functional.gelu}
     stubs = {name: child and _Projection(number) for number, (name, child) in enumerate(block._modules.items(), 1)}
     inputs = [probing.noise(2, 5, _WIDTH)]
 
@@ -134,15 +137,28 @@ def match_gate(block: nn.Module) -> GateMatch | None:
     return None
 
 
+class Passes:
+    """Notes where the latest forward pass began among autograd's nodes, which are numbered in order."""
+
+    def __init__(self) -> None:
+        self.start = 0
+
+    def call(self, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self.start = torch._C._autograd._get_sequence_nr()
+        return call(*args, **kwargs)
+
+
 class FusedGate:
     """A gated block's forward. The activation runs by itself if it was replaced, or if a hook would see it."""
 
-    def __init__(self, block: nn.Module, match: GateMatch, is_watched: IsWatched) -> None:
+    def __init__(self, block: nn.Module, match: GateMatch, is_watched: IsWatched, passes: Passes) -> None:
         self.block = block
         self.attribute = match.attribute
         self.function = getattr(block, match.attribute)
         self.pending = partial(_Pending, match.activation)
         self.is_watched = is_watched
+        self.passes = passes
+        self.history = deque([(0, False)], maxlen=_MOST_CHANGES)  # whether it fused, from a node's number on
         self.witness = Witness(block)
         self.function_witness = Witness(self.function) if isinstance(self.function, nn.Module) else None
 
@@ -155,9 +171,17 @@ class FusedGate:
         has_own_forward = getattr(function.forward, "__func__", None) is type(function).forward
         return has_own_forward and self.function_witness.holds() and not self.is_watched((function,))
 
+    def _fuses(self) -> bool:
+        """Recomputation has to save what its forward pass saved, though a hook may have come or gone since."""
+        if (node := torch._C._current_autograd_node()) is not None:
+            return next((fuses for start, fuses in reversed(self.history) if start <= node._sequence_nr()), False)
+        if (fuses := self._can_fuse()) != self.history[-1][1]:
+            self.history.append((self.passes.start, fuses))
+        return fuses
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         block = self.block
-        if len(args) + len(kwargs) != 1 or not self._can_fuse():
+        if len(args) + len(kwargs) != 1 or not self._fuses():
             return type(block).forward(block, *args, **kwargs)
         attributes = vars(block)
         attributes[self.attribute] = self.pending  # it hides a child of that name

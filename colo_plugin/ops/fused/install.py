@@ -14,7 +14,7 @@ from colo_plugin.comm.group import Group
 from colo_plugin.config import Settings
 from colo_plugin.ops.compiled import WORTH_COMPILING, Kernel, compiler_problem, warn_of_failure
 from colo_plugin.ops.fused.cast_probe import only_cast
-from colo_plugin.ops.fused.gate import FusedGate, GateMatch, IsWatched, match_gate
+from colo_plugin.ops.fused.gate import FusedGate, GateMatch, IsWatched, Passes, match_gate
 from colo_plugin.ops.fused.norm import FusedNorm, NormMatch, match_norm
 from colo_plugin.ops.fused.probing import kind_of, probing
 from colo_plugin.ops.fused.rotary import FusedRotary, match_rotary, rotary_candidates
@@ -22,6 +22,7 @@ from colo_plugin.params.module_view import params_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Prober
 from colo_plugin.params.slots import Slot, replace_forward, wrap_forward
+from colo_plugin.params.structure import lineage
 
 
 def start_kernels(settings: Settings, world: Group, device: torch.device) -> bool:
@@ -69,8 +70,11 @@ class Fusions:
             norms[module].can_narrow = partial(_is_unseen, is_watched, neighbours)
         for module, norm in norms.items():
             replace_forward(module, norm, patches)
+        passes, structure = Passes(), prober.structure
+        for name in {"", *(name for stack in structure.stacks for name in lineage(stack))} if self.gates else ():
+            patches.wrap(structure.modules[name], "_call_impl", passes.call)
         for module, gate in self.gates.items():
-            replace_forward(module, FusedGate(module, gate, is_watched), patches)
+            replace_forward(module, FusedGate(module, gate, is_watched, passes), patches)
         for module, rotary in self.rotaries:
             wrap_forward(module, Slot.FUSED, rotary.around, patches)
 
