@@ -222,6 +222,8 @@ def _rows_to_score(is_labelled: torch.Tensor, most_labels: int | None) -> torch.
         return is_labelled.nonzero().squeeze(1)
     if most_labels >= len(is_labelled):
         return None
+    # An edit through `.data` or NumPy leaves no trace that the count could notice.
+    torch._assert_async(is_labelled.sum() <= most_labels, "Labels were added during the forward pass. Edit a copy.")
     return is_labelled.byte().argsort(descending=True, stable=True)[:most_labels]
 
 

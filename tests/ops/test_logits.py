@@ -99,3 +99,22 @@ def compare(kept_elements):
 @pytest.mark.parametrize("kept_elements", [0, 1500, 2**20], ids=["recomputed", "partly kept", "kept"])
 def test_losses_and_gradients_match_and_logits_are_built_only_when_read(kept_elements):
     on_ranks(1, compare, kept_elements)
+
+
+def test_labels_that_are_added_during_the_forward_pass_are_never_skipped():
+    def run():
+        stock, labels = JOB.model(), LABELS.clone()
+        accelerator = Accelerator(cpu=True, plugins=[ColoPlugin(zero_stage=0)])
+        model = accelerator.prepare(copy.deepcopy(stock))
+
+        def add_labels(*_):
+            edited.clamp_(min=0)
+
+        model.model.register_forward_pre_hook(add_labels)
+        edited = labels
+        assert_same(accelerator, model, model(**BATCH, labels=labels).loss, stock, stock(**BATCH, labels=labels).loss)
+        edited = labels.copy_(LABELS).data
+        with pytest.raises(RuntimeError, match="Labels were added"):
+            model(**BATCH, labels=labels)
+
+    on_ranks(1, run)
