@@ -3,6 +3,7 @@
 import copy
 import logging
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -108,6 +109,27 @@ class Unnamed(nn.Module):
         return x / (x.square().mean(-1, keepdim=True) + self.tiny).sqrt() * self.gain
 
 
+class Steered(LlamaRMSNorm):
+    """A plain norm until the script changes what `read` reads."""
+
+    def __init__(self, read, **attributes):
+        super().__init__(8)
+        vars(self).update(attributes, read=read)
+
+    def forward(self, x):
+        return super().forward(x) * self.read(self)
+
+
+class Adjustable(LlamaRMSNorm):
+    gain = 1.0
+
+    def finish(self, x):
+        return x * self.gain
+
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+
 class Shifted(LlamaMLP):
     def forward(self, x):
         return self.down_proj((self.act_fn(self.gate_proj(x)) + 1) * self.up_proj(x))
@@ -121,6 +143,32 @@ def test_a_module_is_known_by_what_it_computes_and_not_by_its_name():
         block = LlamaMLP(LLAMA.model().config)
         block.statistics = np.zeros(3)
         assert Fusions([block]).counts() == {"gated activation": 1}
+
+    uncompiled(run)
+
+
+def test_a_norm_is_not_fused_if_it_reads_what_could_change_unseen():
+    def run():
+        assert Fusions([Steered(lambda norm: 1, unread=[])]).norms
+        assert not Fusions([Steered(lambda norm: norm.gain, gain=torch.ones(()))]).norms
+        assert not Fusions([Steered(lambda norm: 2 if norm.gains else 1, gains=[])]).norms
+        assert not Fusions([Steered(lambda norm: norm.config.gain, config=SimpleNamespace(gain=1))]).norms
+        assert not Fusions([Steered(lambda norm: getattr(norm, "gain", 1))]).norms
+        plain = Steered(lambda norm: norm.gains[0], gains=(1,))
+        assert list(Fusions([plain, Steered(plain.read, gains=(2,))]).norms) == [plain]
+
+    uncompiled(run)
+
+
+def test_a_norm_follows_a_change_of_its_class_settings_and_methods():
+    def run():
+        stock = LLAMA.model()
+        stock.model.norm.__class__ = Adjustable
+        accelerator, model = prepare(stock)
+        assert compare(accelerator, model, stock)["norm"] == 5
+        for name, value in dict(gain=torch.linspace(1, 2, 48), finish=lambda self, x: x.sin()).items():
+            with mock.patch.object(Adjustable, name, value):
+                assert compare(accelerator, model, stock)["norm"] == 4
 
     uncompiled(run)
 

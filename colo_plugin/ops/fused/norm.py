@@ -101,7 +101,7 @@ def match_norm(module: nn.Module) -> NormMatch | None:
         return None
     name = next(iter(weights), None)
     width = weights[name].shape[0] if name else _WIDTH
-    absent = dict.fromkeys(module._parameters)
+    absent = probing.unwatched_members(module) | dict.fromkeys(module._parameters)
 
     def own(is_training: bool, x: torch.Tensor, *weight: torch.Tensor) -> torch.Tensor:
         members = absent | dict(zip(weights, weight, strict=True)) | {"training": is_training}

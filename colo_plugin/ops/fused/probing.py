@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -18,7 +18,8 @@ Function = Callable[..., Any]
 ResultDtypes = dict[tuple[torch.dtype, torch.dtype], torch.dtype]  # by the dtypes of the input and the other operand
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 TOLERANCE = 2e-5
-_SETTINGS = (bool, int, float, str, type(None))
+_SETTINGS = (bool, int, float, str, type(None), torch.dtype)
+_MODULE_STATE = frozenset(dir(nn.Module()))
 
 
 @contextmanager
@@ -78,25 +79,27 @@ def result_dtypes(run: Callable[[torch.dtype, torch.dtype], torch.Tensor]) -> Re
     return found
 
 
+def _attributes_of(module: nn.Module) -> dict[str, Any]:
+    """What its forward may depend on, in the instance or its classes, beside weights and children."""
+    owners = (*(kind for kind in reversed(type(module).__mro__) if kind not in nn.Module.__mro__), module)
+    attributes = (pair for owner in owners for pair in vars(owner).items())
+    return {name: v for name, v in attributes if name not in _MODULE_STATE and not name.startswith(("__", "_is_hf_"))}
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
+
+
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The plain attributes that its forward may depend on."""
-    attributes = vars(module).items()
-    return {
-        name: value
-        for name, value in attributes
-        if isinstance(value, _SETTINGS) and name not in _MODULE_STATE and not name.startswith("_is_hf_")
-    }
-
-
-_MODULE_STATE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+    """The attributes that cannot change in place."""
+    return {name: value for name, value in _attributes_of(module).items() if _is_setting(value)}
 
 
 def kind_of(module: nn.Module) -> Hashable:
     """Modules of one kind compute the same function of their weights and children."""
     children = ((name, kind_of(child)) for name, child in module.named_children())
-    functions = (value for value in vars(module).values() if callable(value) and not isinstance(value, nn.Module))
+    own = ((name, value if _is_setting(value) else id(value)) for name, value in _attributes_of(module).items())
     shapes = ((name, p is not None and p.shape) for name, p in module._parameters.items())
-    own = (*settings_of(module).items(), id(vars(module).get("config")), *map(id, functions))
     return (type(module), *own, *shapes, *children)
 
 
@@ -106,12 +109,31 @@ class Witness:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.forward = type(module).forward
-        self.read = itemgetter("_buffers", *settings_of(module))
-        self.settings = self.read({**vars(module), "_buffers": {}})
+        names = (name for name, v in _attributes_of(module).items() if _is_setting(v) or inspect.isfunction(v))
+        self.attributes = {name: getattr(module, name) for name in names}
 
     def holds(self) -> bool:
         module = self.module
-        return type(module).forward is self.forward and self.read(vars(module)) == self.settings
+        for name, old in self.attributes.items():
+            new = getattr(module, name, module)
+            if new is not old and (type(new) is not type(old) or new != old):
+                return False
+        return type(module).forward is self.forward and not module._buffers
+
+
+class _Unreadable:
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the forward reads what may change unseen")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+
+def unwatched_members(module: nn.Module) -> dict[str, Any]:
+    """Members that fail a forward which reads what no `Witness` follows: a tensor, a list, or a missing attribute."""
+    attributes = _attributes_of(module).items()
+    names = [name for name, value in attributes if not (_is_setting(value) or hasattr(value, "__get__"))]
+    return dict.fromkeys([*names, "_modules"], _Unreadable())  # torch looks there for what is missing
 
 
 def call_stand_in(module: nn.Module, members: dict[str, Any], *args: Any) -> Any:
@@ -119,7 +141,8 @@ def call_stand_in(module: nn.Module, members: dict[str, Any], *args: Any) -> Any
     twin = object.__new__(type(module))
     attributes = vars(twin)
     attributes.update({name: copy.copy(v) if type(v) in (list, dict, set) else v for name, v in vars(module).items()})
-    attributes.update(members, _parameters={}, _modules={}, _buffers={})
+    attributes.update(_parameters={}, _modules={}, _buffers={})
+    attributes.update(members)
     before = _state(attributes)
     output = type(module).forward(twin, *args)
     if _state(attributes) != before:
