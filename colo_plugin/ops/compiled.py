@@ -25,6 +25,7 @@ WORTH_COMPILING = 2**18
 _OPTIONS = {
     "deterministic": True,  # tp ranks repeat each other's work, and must round alike
     "compile_threads": 1,  # a pool of workers for each rank takes longer to start than these take to compile
+    "triton.cudagraphs": False,  # whatever the script's default, or one layer's call would overwrite another's result
 }
 _numbers = itertools.count()
 
