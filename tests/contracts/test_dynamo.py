@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import exc
@@ -9,7 +10,9 @@ from torch._inductor import config as inductor_config
 from transformers.utils import output_capturing
 
 from colo_plugin.compiled import requests
-from colo_plugin.compiled.hooks import InnerHooks
+from colo_plugin.compiled.disguise import check_graph
+from colo_plugin.compiled.hooks import InnerHooks, has_global_hooks
+from tests.ranks import on_ranks
 
 
 def test_a_compiled_function_gives_up_its_backend_and_options():
@@ -43,6 +46,26 @@ def test_dynamo_can_be_paused_and_configured_for_one_call():
     assert config.recompile_limit == 99
     restore()
     assert config.recompile_limit == before
+
+
+def test_a_compiled_method_of_torchs_own_gives_up_the_method():
+    module = torch.nn.Identity()
+    module.forward = torch.compile(module.forward, backend="eager")
+    assert requests.take_over([module]) and "forward" not in vars(module)
+
+
+def test_a_graph_shows_that_it_uses_data():
+    def run():
+        with pytest.raises(exc.BackendCompilerFailed, match=r"uses \.data"):
+            torch.compile(lambda x: x.data + 1, backend=check_graph, fullgraph=True)(torch.ones(2))
+
+    on_ranks(1, run)
+
+
+def test_global_hooks_are_noticed():
+    assert not has_global_hooks()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert has_global_hooks()
 
 
 def test_transformers_hooks_name_the_output_that_they_collect():

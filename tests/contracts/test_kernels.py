@@ -1,5 +1,6 @@
 """Private names of torch and transformers that the fused kernels and the count of labels rely on."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,6 +13,17 @@ from tests.training import Job
 
 def test_inductor_has_the_options_that_kernels_are_compiled_with():
     assert set(compiled._OPTIONS) <= set(torch._inductor.list_options())
+
+
+def test_a_dim_can_be_marked_as_varying():
+    torch._dynamo.maybe_mark_dynamic(torch.ones(2, 3), 0)
+
+
+def test_a_missing_attribute_of_a_module_is_looked_for_among_its_children():
+    module = torch.nn.Identity()
+    vars(module)["_modules"] = None
+    with pytest.raises(TypeError):
+        hasattr(module, "missing")
 
 
 def test_a_dispatch_mode_is_noticed():
