@@ -12,7 +12,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 from transformers.models.llama import modeling_llama
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 
 from colo_plugin import ColoPlugin, gather_model
 from colo_plugin.ops import compiled
@@ -214,6 +214,27 @@ def test_recomputation_follows_its_own_forward_pass_while_hooks_come_and_go(is_r
         for each in (model, stock):
             each.model.layers[1].mlp.activation_fn.register_forward_hook(lambda module, args, output: output + 1)
         compare(accelerator, model, stock)
+
+    uncompiled(run)
+
+
+class ViewsItsResults(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = LlamaRMSNorm(8)
+
+    def forward(self, x):
+        rows = self.norm(x.transpose(1, 3)).transpose(1, 3).view(-1)
+        q, k = apply_rotary_pos_emb(x, x, x[:, 0].detach().cos(), x[:, 0].detach().sin())
+        return rows + q.view(-1) + k.view(-1)
+
+
+def test_a_result_can_be_viewed_as_the_models_own_could():
+    def run():
+        stock, x = nn.Sequential(ViewsItsResults()), torch.randn(2, 8, 3, 4, requires_grad=True)
+        got = prepare(stock)[1](x)
+        assert kernels_in(got) == {"RoPE": 1}
+        torch.testing.assert_close(got, stock(x))
 
     uncompiled(run)
 

@@ -131,7 +131,9 @@ class FusedNorm:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         formula, name, width, dtypes = self.match
-        if len(args) == 1 and not kwargs and type(x := args[0]) is torch.Tensor and x.dim() and self.witness.holds():
+        x = args[0] if len(args) == 1 and not kwargs else None
+        # The module's own result would keep a transposed input's strides, on which a later view may rely.
+        if type(x) is torch.Tensor and x.dim() and x.stride(-1) == 1 and self.witness.holds():
             weight = getattr(module, name) if name else None
             dtype = dtypes.get((x.dtype, x.dtype if weight is None else weight.dtype))
             if dtype and (weight is None or weight.shape == x.shape[-1:] == (width,)):

@@ -193,6 +193,9 @@ class FusedRotary:
                 if torch.is_autocast_enabled(cos.device.type) and compute_dtype(cos) == tensors[0].dtype:
                     dtype = tensors[0].dtype  # float32 tables promote it, and attention would only cast it back
                 results = _Rotate.apply(cos, sin, match.formula, heads_dim, dtype, *tensors)
+                # The model may take a view of a result, as it could of the input.
+                pairs = zip(tensors, results, strict=True)
+                results = tuple(y.contiguous() if x.is_contiguous() else y for x, y in pairs)
                 return results if match.num_tensors == 2 else results[0]
         return self.original(*args, **kwargs)
 
