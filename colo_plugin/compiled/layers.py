@@ -43,6 +43,7 @@ class ModelCompiler:
         self.backends: list[Backend] = []
         self.layers: dict[nn.Module, _Layer] = {}
         self.are_hooks_known = False  # in this pass
+        self.fallbacks: set[str] = set()  # the causes that the tp ranks have met on
 
     def install(self) -> None:
         """Call it last, so that dynamo meets these wrappers before any other."""
@@ -104,6 +105,12 @@ class ModelCompiler:
         for layer, flag in zip(self.layers.values(), agreed, strict=True):
             layer.hooks.is_watched = bool(flag)
 
+    def agree_on_fallback(self, cause: str) -> None:
+        """If only some tp ranks cannot trace a layer, the others are running it already. So all fail, on the host."""
+        if cause not in self.fallbacks:
+            self.fallbacks.add(cause)
+            self.context.tp.require_all("a layer that cannot be compiled")
+
     @cached_property
     def substitutes(self) -> Substitutes:
         return self.make_substitutes()
@@ -148,6 +155,7 @@ class _Layer:
         try:
             return self._run_compiled(backend, kind, args, kwargs)
         except Untraceable as error:
+            self.compiler.agree_on_fallback(str(error))
             backend.report(self.module, str(error))
         return forward(*args, **kwargs)
 

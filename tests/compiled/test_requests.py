@@ -9,7 +9,7 @@ from accelerate.utils import TorchDynamoPlugin
 
 from colo_plugin import ColoPlugin, gather_model
 from tests.compiled.jobs import EQUAL_ROWS, SHALLOW, compile_report
-from tests.ranks import on_ranks
+from tests.ranks import RanksFailed, on_ranks
 from tests.training import Job, pad
 
 JOB = Job(config=SHALLOW)
@@ -128,3 +128,18 @@ def test_a_layer_that_dynamo_cannot_trace_runs_as_it_is():
         assert num_graphs == 0 and "dynamo cannot trace it whole" in reason and __file__ in reason
 
     on_ranks(1, run)
+
+
+def test_tp_ranks_fail_unless_all_of_them_leave_a_layer_uncompiled():
+    def run(ranks):
+        accelerator = Accelerator(cpu=True, dynamo_backend="eager", plugins=[ColoPlugin(tp_degree=2)])
+        model = accelerator.prepare(JOB.model().train())
+        for layer in model.model.layers if accelerator.local_process_index in ranks else ():
+            norm = layer.input_layernorm
+            norm.forward = lambda x, forward=norm.forward: print(end="") or forward(x)
+        accelerator.backward(model(**BATCH).loss)
+        return compile_report(model)[0]
+
+    assert on_ranks(2, run, [0, 1]) == [0, 0]
+    with pytest.raises(RanksFailed, match="a layer that cannot be compiled"):
+        on_ranks(2, run, [0])
