@@ -48,14 +48,20 @@ class Entry(NamedTuple):
 
 
 def entry_of(x: torch.Tensor) -> Entry | None:
-    return getattr(x, _ATTRIBUTE, None)
+    """`None` once the block has hooked `x` or changed it in place, since its gradient must then go through autograd."""
+    entry, version = getattr(x, _ATTRIBUTE, (None, None))
+    return entry if entry and version == _version_of(x) and not x._backward_hooks else None
+
+
+def _version_of(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def enter(x: torch.Tensor, context: PassContext, gradient_dtype: torch.dtype | None = None) -> torch.Tensor:
     """Nothing going forward, and an all-reduce going back."""
     gradient = InputGradient(gradient_dtype)
     entered = _Enter.apply(x, gradient, context)
-    setattr(entered, _ATTRIBUTE, Entry(gradient))
+    setattr(entered, _ATTRIBUTE, (Entry(gradient), _version_of(entered)))
     return entered
 
 
@@ -64,7 +70,7 @@ def gather_and_enter(x: torch.Tensor, length: int, dtype: torch.dtype, context: 
     shard = x.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
     entry = Entry(InputGradient(), shard, Regather(length, context))
     entered = _GatherAndEnter.apply(x, entry, context)
-    setattr(entered, _ATTRIBUTE, entry)
+    setattr(entered, _ATTRIBUTE, (entry, _version_of(entered)))
     return entered
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -194,3 +195,32 @@ def test_sequence_parallelism_halves_the_activations(tmp_path):
     ratio = max(on_ranks(2, activation_bytes, 2, dict(tp_degree=2, sequence_parallel=True))) / whole
     print(f"activations: {ratio:.3f}")
     assert ratio <= 0.55
+
+
+def with_mlps(forward):
+    def edit(model):
+        for layer in model.model.layers:
+            layer.mlp.forward = partial(forward, layer.mlp)
+        return model
+
+    return edit
+
+
+def doubles_in_place(mlp, x):
+    if x.shape[1] > 8:  # the probes do not get here
+        x.mul_(2)
+    return type(mlp).forward(mlp, x)
+
+
+def doubles_gradient(mlp, x):
+    if x.requires_grad:
+        x.register_hook(lambda grad: 2 * grad)
+    return type(mlp).forward(mlp, x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "sequence_parallel"), [(doubles_in_place, True), (doubles_gradient, True), (doubles_gradient, False)]
+)
+def test_what_a_block_does_to_its_input_reaches_the_gradients(forward, sequence_parallel):
+    job = Job(config=SHALLOW, edit=with_mlps(forward), args=dict(max_steps=1))
+    assert_trains_like_stock(job, 2, tp_degree=2, sequence_parallel=sequence_parallel)
