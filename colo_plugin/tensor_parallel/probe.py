@@ -12,6 +12,7 @@ from torch import nn
 
 from colo_plugin.comm.group import CommunicationError
 from colo_plugin.ops.linear import LocalLinear
+from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Failure, Prober, first_tensor
@@ -143,6 +144,15 @@ class _Trials:
             self.modes[region] = self.found[kind]
             # The pass goes on gathered, since a later region's reference run may read what this one hands on.
             region.set_mode(self.modes[region] if is_experts else Mode.GATHERED)
+        with Patches() as patches:
+            for module in filter(params_of, region.module.modules()) if region in self.only_projecting else ():
+                wrap_forward(module, Slot.PROBE, partial(self._note_autocast, region), patches)
+            return forward(*args, **kwargs)
+
+    def _note_autocast(self, region: Region, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """A layer that the block runs outside autocast needs the input as it is. The trials cannot see that."""
+        if not torch.is_autocast_enabled(region.context.device.type):
+            self.only_projecting.discard(region)
         return forward(*args, **kwargs)
 
     def _best_mode(self, region: Region, call: Forward, arguments: Arguments) -> Mode:

@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from colo_plugin.comm.group import Group
 from colo_plugin.tensor import ColoTensor
+from colo_plugin.tensor_parallel.region import Mode
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, pad, token_rows, train
 
@@ -224,3 +225,19 @@ def doubles_gradient(mlp, x):
 def test_what_a_block_does_to_its_input_reaches_the_gradients(forward, sequence_parallel):
     job = Job(config=SHALLOW, edit=with_mlps(forward), args=dict(max_steps=1))
     assert_trains_like_stock(job, 2, tp_degree=2, sequence_parallel=sequence_parallel)
+
+
+def test_a_projection_outside_autocast_gets_float32_tokens():
+    def forward(mlp, x):
+        with torch.autocast("cpu", enabled=False):
+            gate = mlp.gate_proj(x)
+        mlp.gate_dtype = str(gate.dtype)
+        return mlp.down_proj(mlp.act_fn(gate) * mlp.up_proj(x))
+
+    def after(trainer):
+        modes = {region.mode for region in trainer.colo.models[trainer.model].regions}
+        return trainer.model.model.layers[0].mlp.gate_dtype, modes
+
+    job = Job(config=SHALLOW, edit=with_mlps(forward), args=dict(max_steps=1, bf16=True), after=after)
+    ranks, _ = train(job, 2, dict(tp_degree=2, sequence_parallel=True))
+    assert ranks[0]["after"] == ("torch.float32", {Mode.FROM_INPUTS})
