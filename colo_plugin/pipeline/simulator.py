@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from colo_plugin.pipeline.schedule import (
     EQUAL_COSTS,
     Action,
     Compute,
-    Costs,
     Exchange,
     Message,
+    Step,
     count_virtual_stages,
     gives,
     needs,
-    start_times,
 )
+
+_DURATIONS = {step: EQUAL_COSTS.of(step) for step in Step}
 
 
 class BrokenSchedule(Exception):
@@ -34,7 +36,7 @@ class Lane:
     timeline: list[tuple[int, Compute]] = field(default_factory=list)
 
 
-def simulate(schedule: list[list[Action]], costs: Costs = EQUAL_COSTS) -> list[Lane]:
+def simulate(schedule: list[list[Action]], costs: Mapping[Step, int] = _DURATIONS) -> list[Lane]:
     """A group blocks its rank until all its transfers are matched. They match in order between two ranks, untagged."""
     lanes, num_ranks = [Lane(deque(actions)) for actions in schedule], len(schedule)
     num_virtual_stages = count_virtual_stages([[action for action in schedule[-1] if isinstance(action, Compute)]])
@@ -70,21 +72,25 @@ def simulate(schedule: list[list[Action]], costs: Costs = EQUAL_COSTS) -> list[L
             if needs(action, num_virtual_stages) not in lane.has:
                 raise BrokenSchedule(f"Rank {rank} runs {action} before its input arrives.")
             lane.timeline.append((lane.clock, action))
-            lane.clock += costs.of(action.step)
+            lane.clock += costs[action.step]
             lane.has.add(gives(action, num_virtual_stages))
     if stuck := [rank for rank, lane in enumerate(lanes) if lane.actions or lane.unmatched]:
         raise BrokenSchedule(f"Deadlock: ranks {stuck} wait for each other.")
     return lanes
 
 
-def draw(orders: list[list[Compute]]) -> str:
+def idle_time(lanes: list[Lane]) -> int:
+    """How long each rank waits in a step."""
+    return max(lane.clock for lane in lanes) - sum(_DURATIONS[compute.step] for _, compute in lanes[0].timeline)
+
+
+def draw(lanes: list[Lane]) -> str:
     """One row a rank and one cell a unit of time. Lower case marks a rank's second virtual stage."""
     rows = []
-    for order, starts in zip(orders, start_times(orders, EQUAL_COSTS), strict=True):
-        cells: list[str] = []
-        for start, (step, virtual_stage, microbatch) in zip(starts, order, strict=True):
-            label = f"{step if virtual_stage < len(orders) else step.lower()}{microbatch}"
-            cells += ["··"] * (start - len(cells)) + [label] + ["--"] * (EQUAL_COSTS.of(step) - 1)
-        rows.append("".join(cells))
-    width = max(map(len, rows))
-    return "\n".join(f"{rank} {row.ljust(width, '·')}" for rank, row in enumerate(rows))
+    for rank, lane in enumerate(lanes):
+        cells = ["··"] * max(other.clock for other in lanes)
+        for start, (step, virtual_stage, microbatch) in lane.timeline:
+            label = f"{step if virtual_stage < len(lanes) else step.lower()}{microbatch}"
+            cells[start : start + _DURATIONS[step]] = [label, "--"][: _DURATIONS[step]]
+        rows.append(f"{rank} {''.join(cells)}")
+    return "\n".join(rows)

@@ -1,21 +1,23 @@
 import itertools
 import random
+from collections import deque
 from pathlib import Path
 
 import pytest
 
 from colo_plugin.config import SCHEDULES, Settings
 from colo_plugin.pipeline.schedule import (
+    EQUAL_COSTS,
     Compute,
-    Costs,
     Exchange,
     Message,
     Step,
     build_schedule,
     idle_share,
     orders_of,
+    start_times,
 )
-from colo_plugin.pipeline.simulator import BrokenSchedule, draw, simulate
+from colo_plugin.pipeline.simulator import BrokenSchedule, Lane, draw, idle_time, simulate
 
 ACTIVATION, GRADIENT = Message(0, 1, 0), Message(1, 0, 0)
 
@@ -45,7 +47,7 @@ def test_schedules_do_all_the_work_once_without_deadlock_within_their_activation
     draws = random.Random(0)
     steps = "FIW" if name == "zero-bubble" else "FB"
     for num_stages, num_microbatches in sizes(name):
-        costs = Costs(*(draws.randint(1, 9) for _ in range(3)))
+        costs = {step: draws.randint(1, 9) for step in Step}
         for rank, lane in enumerate(simulate(build_schedule(name, num_stages, num_microbatches), costs)):
             order, done = [compute for _, compute in lane.timeline], {}
             for step, part, microbatch in order:
@@ -60,6 +62,10 @@ def test_zero_bubble_idles_a_third_as_long_as_1f1b():
     shares = {name: idle_share(name, 8, 32) for name in SCHEDULES}
     idle = {name: round(3 * 32 * share / (1 - share)) for name, share in shares.items()}
     assert idle["1f1b"] == idle["gpipe"] == 3 * idle["zero-bubble"] == 21
+
+
+def test_blocking_sends_add_no_idle_time_to_1f1b():
+    assert idle_time(simulate(build_schedule("1f1b", 8, 32))) == 21
 
 
 def test_in_a_full_zero_bubble_pipeline_each_receive_can_start_before_other_work():
@@ -122,9 +128,15 @@ def test_losing_any_transfer_is_detected(name):
                 simulate([*schedule[:rank], actions[:index] + actions[index + 1 :], *schedule[rank + 1 :]])
 
 
+def with_instant_transfers(orders):
+    timelines = [list(zip(*pair, strict=True)) for pair in zip(start_times(orders, EQUAL_COSTS), orders, strict=True)]
+    ends = [start + EQUAL_COSTS.of(last.step) for *_, (start, last) in timelines]
+    return [Lane(deque(), end, timeline=timeline) for end, timeline in zip(ends, timelines, strict=True)]
+
+
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_manual_shows_the_real_lists(name):
     page = (Path(__file__).parents[2] / "docs/pipeline.md").read_text()
-    assert f"### `{name}`\n\n```text\n{draw(orders_of(name, 4, 8))}\n```" in page
+    assert f"### `{name}`\n\n```text\n{draw(with_instant_transfers(orders_of(name, 4, 8)))}\n```" in page
     shares = " | ".join(f"{idle_share(name, *size):.1%}" for size in [(4, 8), (8, 32)])
     assert f"| `{name}` | {shares} |" in page
