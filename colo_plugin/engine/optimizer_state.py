@@ -102,6 +102,8 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
         """A copy of one value for each element of the slice, where its weights are."""
         stepped, store = param_slice.stepped, self.store
         dtype = stepped.dtype if values.is_floating_point() else values.dtype
+        if not stepped.numel():  # an empty stand-in has a device of its own
+            return torch.empty_like(stepped, dtype=dtype)
         place = store.place_of(param_slice.param)
         kept = store.device.empty(stepped.numel(), dtype, place, Kind.OPTIMIZER).view(stepped.shape)
         with store.device.on_host():
