@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -331,6 +332,18 @@ class Pager:
         self._release()
         if not self.auto:
             self.make_room(0)
+
+    def match_tp_peers(self) -> None:
+        """A script's read may have dropped weights on one tp rank alone, and the peers' gathers must not differ."""
+        tp = self.context.tp
+        if tp.size == 1:
+            return
+        if not self.auto:
+            self.rest()
+            return
+        dropped = tp.all_reduce_max([chunk.weights.whole is None for chunk in self.chunks], "the weights held")
+        for chunk in itertools.compress(self.chunks, dropped):
+            chunk.weights.reshard()
 
     def choose_places(self, chunks: Sequence[tuple[ChunkSpec, int]], taken: int) -> list[Place]:
         """Where `auto` would keep chunks of these lengths, when `taken` bytes go to other things."""

@@ -136,6 +136,7 @@ class ParamStore:
         """Passes of one `activity` use the layers in one order. `None` is a training step."""
         self.weights.take_in_lent()
         self._casts.before_forward()
+        self._pager.match_tp_peers()
         for chunk in self._unit_of:
             if (self.offloads or chunk.is_tied) and chunk.has_views:  # an edit through one leaves no trace
                 chunk.weights.is_cast_stale = True

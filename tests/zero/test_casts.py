@@ -60,13 +60,14 @@ def test_a_model_that_reads_a_weight_itself_gets_its_exact_values(plugin):
     on_ranks(2, run)
 
 
-def test_tp_peers_never_ask_for_different_gathers():
+@pytest.mark.parametrize("placement", ["cuda", "auto"])
+def test_tp_peers_never_ask_for_different_gathers(placement):
     """One rank may look at its own share. A read of exact values takes a gather, so its tp peer must read too."""
 
     def run():
         model = Job(config=JOB.config | dict(tie_word_embeddings=True)).model()
         unsplit = model.model.layers[0].post_attention_layernorm = torch.nn.Linear(48, 48, bias=False)
-        model, step = prepare(model, dict(zero_stage=3, tp_degree=2))
+        model, step = prepare(model, dict(zero_stage=3, tp_degree=2, placement=placement))
         step()
         model(**BATCH)
         if torch.distributed.get_rank() == 0:
