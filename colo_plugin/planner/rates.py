@@ -1,7 +1,7 @@
 """How fast the planner takes a machine to be.
 
-The GPUs' rates are achieved ones, not those of a data sheet. They are the rates of the cost model in
-tests/virtual_gpu/costs.py, and a test keeps the two equal.
+The GPUs' rates are achieved ones, not those of a data sheet. A test keeps them equal to those of the cost model that
+gives the simulated benchmarks.
 """
 
 from __future__ import annotations

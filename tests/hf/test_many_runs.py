@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -135,6 +136,9 @@ def test_a_pipelined_loop_frees_a_model_whose_last_pass_had_no_backward():
         accelerator = Accelerator(cpu=True, plugins=[ColoPlugin(pp_degree=2)])
         accelerator.prepare(JOB.model())(**pad(token_rows(2)))
         accelerator.free_memory()
+        deadline = time.monotonic() + 10  # gloo's thread holds the output that it has just sent for a moment longer
+        while num_engines() and time.monotonic() < deadline:
+            time.sleep(0.01)
         return num_engines()
 
     assert on_ranks(2, run) == [0, 0]
