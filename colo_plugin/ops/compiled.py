@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Hashable
+from functools import cache
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -16,10 +17,12 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
 
+from colo_plugin.ops.replay import Recorder, Replay, signature_of
 from colo_plugin.tensor.deferred import realize
 
 logger = logging.getLogger("colo_plugin")
 MOST_VARIANTS = 64
+MOST_REPLAYS = 256
 # Below this many elements, as in decoding, a compiled call saves the host little and the device nothing.
 WORTH_COMPILING = 2**18
 _OPTIONS = {
@@ -43,15 +46,25 @@ class Kernel:
         self.function = function
         self.lengths = lengths
         self.variants: dict[Hashable, Callable[..., Any]] = {}
+        self.replays: dict[Hashable, Replay] = {}
 
     def __call__(self, *args: Any) -> Any:
         if not _should_compile(args):
             return self.function(*args)
+        plain = [
+            realize(x).detach() if isinstance(x, torch.Tensor) and type(x) is not torch.Tensor else x for x in args
+        ]
+        signature = signature_of(plain)
+        if replay := self.replays.get(signature):
+            return replay(plain)
+        return self._call_through_dynamo(plain, signature)
+
+    def _call_through_dynamo(self, args: list[Any], signature: Hashable) -> Any:
         inputs = []
         key = []
         for value, dims in itertools.zip_longest(args, self.lengths, fillvalue=()):
             if isinstance(value, torch.Tensor):
-                value = realize(value).detach()  # or dynamo would guard on its class, its base and `requires_grad`
+                value = value.detach()  # or dynamo would guard on its base and `requires_grad`
                 shape = list(value.shape)
                 for dim in dims:
                     if shape[dim] > 1:  # dynamo specialises on 0 and 1
@@ -62,7 +75,7 @@ class Kernel:
                 key.append(value)
             inputs.append(value)
         try:
-            return self._variant(tuple(key))(*inputs)
+            result = self._variant(tuple(key))(*inputs)
         except torch.OutOfMemoryError:
             raise
         except FailOnRecompileLimitHit:
@@ -73,6 +86,11 @@ class Kernel:
             Kernel.compiles = False
             warn_of_failure(describe_failure(error))
             return result
+        if replay := _recorder().take_replay(inputs, result):
+            if len(self.replays) == MOST_REPLAYS:
+                self.replays.clear()
+            self.replays[signature] = replay
+        return result
 
     def _variant(self, key: Hashable) -> Callable[..., Any]:
         if key not in self.variants:
@@ -90,10 +108,15 @@ def _should_compile(args: tuple[Any, ...]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.numel() >= Kernel.smallest for value in args)
 
 
+@cache
+def _recorder() -> Recorder:
+    return Recorder(_OPTIONS)
+
+
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo remembers by a function's name which sizes have changed, and would make the widths dynamic too.
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
-    return torch.compile(FunctionType(code, function.__globals__), fullgraph=True, options=dict(_OPTIONS))
+    return torch.compile(FunctionType(code, function.__globals__), fullgraph=True, backend=_recorder())
 
 
 def _increment(x: torch.Tensor) -> torch.Tensor:

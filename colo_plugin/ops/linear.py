@@ -75,23 +75,23 @@ class LocalLinear:
         return output
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor) -> None:
-        rows = _as_rows(x)
+        rows = as_rows(x)
         if bias is None:
-            torch.mm(rows, self.matrix(x.dtype).T, out=_as_rows(output))
+            torch.mm(rows, self.matrix(x.dtype).T, out=as_rows(output))
         else:
-            torch.addmm(bias.to(x.dtype), rows, self.matrix(x.dtype).T, out=_as_rows(output))
+            torch.addmm(bias.to(x.dtype), rows, self.matrix(x.dtype).T, out=as_rows(output))
 
     def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
         return grad @ self.matrix(grad.dtype)
 
     def add_weight_gradient(self, x: torch.Tensor, grad: torch.Tensor) -> None:
-        x, grad = _as_rows(x.detach()), _as_rows(grad.detach())
+        x, grad = as_rows(x.detach()), as_rows(grad.detach())
         left, right = (x.T, grad) if self.is_transposed else (grad.T, x)
         with self.param.gradient() as (buffer, is_garbage):
             add_product(buffer, is_garbage, left, right)
 
 
-def _as_rows(x: torch.Tensor) -> torch.Tensor:
+def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
@@ -139,4 +139,4 @@ class _Linear(torch.autograd.Function):
             grad_input = layer.input_gradient(grad)
         if needs_weight:
             context.run_soon(add_weight_gradient, layer.can_overlap and needs_input)
-        return grad_input, None, _as_rows(grad).sum(0) if needs_bias else None, None, None
+        return grad_input, None, as_rows(grad).sum(0) if needs_bias else None, None, None

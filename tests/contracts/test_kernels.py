@@ -15,6 +15,11 @@ def test_inductor_has_the_options_that_kernels_are_compiled_with():
     assert set(compiled._OPTIONS) <= set(torch._inductor.list_options())
 
 
+def test_inductors_backend_takes_a_mode_options_and_dynamic():
+    backend = torch._TorchCompileInductorWrapper(None, {"compile_threads": 1}, None)
+    assert callable(backend) and backend.config == {"compile_threads": 1}
+
+
 def test_a_dim_can_be_marked_as_varying():
     torch._dynamo.maybe_mark_dynamic(torch.ones(2, 3), 0)
 

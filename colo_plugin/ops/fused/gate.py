@@ -18,6 +18,7 @@ from torch.nn import functional
 from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import Witness
+from colo_plugin.ops.linear import as_rows
 from colo_plugin.params.slots import Forward
 
 aten = torch.ops.aten
@@ -55,16 +56,14 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        shape = (-1, gate.shape[-1])
-        rows = _FORWARD(gate.reshape(shape), up.reshape(shape), activation)
-        return rows.view(gate.shape).detach()  # not a view, so that the model may change it in place
+        rows = _FORWARD(as_rows(gate), as_rows(up), activation)
+        return rows.view_as(gate).detach()  # not a view, so that the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        shape = (-1, gate.shape[-1])
-        grad_gate, grad_up = _BACKWARD(grad.reshape(shape), gate.reshape(shape), up.reshape(shape), ctx.activation)
-        return grad_gate.view(gate.shape), grad_up.view(gate.shape), None
+        grad_gate, grad_up = _BACKWARD(as_rows(grad), as_rows(gate), as_rows(up), ctx.activation)
+        return grad_gate.view_as(gate), grad_up.view_as(gate), None
 
 
 class _Pending:

@@ -13,6 +13,7 @@ from torch import nn
 from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import ResultDtypes, Witness
+from colo_plugin.ops.linear import as_rows
 
 _WIDTH = 24  # at which a norm with no weight is probed
 
@@ -69,16 +70,15 @@ class _Norm(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.formula = formula
         ctx.save_for_backward(x, weight)
-        rows = _FORWARD(x.reshape(-1, x.shape[-1]), weight, *formula, dtype)
-        return rows.view(x.shape).detach()  # not a view, so that the model may change it in place
+        rows = _FORWARD(as_rows(x), weight, *formula, dtype)
+        return rows.view_as(x).detach()  # not a view, so that the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        shape = (-1, x.shape[-1])
         learns = ctx.needs_input_grad[1]
-        grad_x, grad_weight = _BACKWARD(grad.reshape(shape), x.reshape(shape), weight, *ctx.formula, learns)
-        return grad_x.view(x.shape), grad_weight, None, None
+        grad_x, grad_weight = _BACKWARD(as_rows(grad), as_rows(x), weight, *ctx.formula, learns)
+        return grad_x.view_as(x), grad_weight, None, None
 
 
 def norm(formula: Formula, dtype: torch.dtype, x: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tensor:
