@@ -89,15 +89,23 @@ class DeadlockDetector:
         self._thread.start()
         atexit.register(self._close)
 
-    @contextmanager
-    def during(self, operation: str) -> Iterator[None]:
+    def begin(self, operation: str) -> str:
+        """Returns the operation around it, for `end`."""
         outer, self.operation = self.operation, operation
         self.num_operations += 1
+        return outer
+
+    def end(self, outer: str) -> None:
+        self.operation = outer
+        self.is_idle = False
+
+    @contextmanager
+    def during(self, operation: str) -> Iterator[None]:
+        outer = self.begin(operation)
         try:
             yield
         finally:
-            self.operation = outer
-            self.is_idle = False
+            self.end(outer)
 
     def check(self) -> None:
         """Call it every `SAMPLE_SECONDS` while waiting for a peer to arrive. Raises if none ever will."""

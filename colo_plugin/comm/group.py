@@ -8,7 +8,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -59,6 +59,31 @@ class Pending:
             with self.group.waiting_for(self.name):
                 for work in works:
                     work.wait()
+
+
+class Waiting:
+    """Times a wait, tells the deadlock detector of it, and explains its failure.
+
+    A layer may wait twenty times, so this is no generator, which would take the host three times as long.
+    """
+
+    def __init__(self, group: Group, operation: str) -> None:
+        self.group = group
+        self.operation = operation
+        self.detector = group.channel.detector
+
+    def __enter__(self) -> None:
+        self.start = time.perf_counter()
+        if self.detector:
+            self.outer = self.detector.begin(self.operation)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.detector:
+            self.detector.end(self.outer)
+        if error is None:
+            self.group.seconds_waited += time.perf_counter() - self.start
+        elif isinstance(error, RuntimeError):
+            raise CommunicationError(self.group.explain(self.operation, error)) from error
 
 
 @dataclass(eq=False)
@@ -131,17 +156,10 @@ class Group:
             self.name, self.ranks, Channel(self.channel.host, self.channel.host, detector=self.channel.detector)
         )
 
-    @contextmanager
-    def waiting_for(self, operation: str) -> Iterator[None]:
-        start, detector = time.perf_counter(), self.channel.detector
-        try:
-            with detector.during(operation) if detector else nullcontext():
-                yield
-        except RuntimeError as error:
-            raise CommunicationError(self._explain(operation, error)) from error
-        self.seconds_waited += time.perf_counter() - start
+    def waiting_for(self, operation: str) -> Waiting:
+        return Waiting(self, operation)
 
-    def _explain(self, operation: str, error: RuntimeError) -> str:
+    def explain(self, operation: str, error: RuntimeError) -> str:
         waited = f"Rank {world_rank()} waited for {operation} in the {self.name} group {list(self.ranks)}"
         if isinstance(error, OutOfStep):
             return f"{waited}. That needs every rank of the group, but {error}. {_CALL_IT_EVERYWHERE}"

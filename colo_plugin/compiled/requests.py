@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ def take_over(modules: Iterable[nn.Module]) -> bool:
         if attributes.get("_compiled_call_impl") is not None:
             note(module, _request_of(attributes.pop("_compiled_call_impl")))
             is_found = True
-        if "forward" in attributes and (request := _request_of(attributes["forward"])):
+        if type(attributes.get("forward")) is FunctionType and (request := _request_of(attributes["forward"])):
             note(module, request)
             _restore_forward(module, attributes["forward"].__wrapped__)
             is_found = True

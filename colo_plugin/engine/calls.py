@@ -19,13 +19,25 @@ from colo_plugin.params.structure import ModelStructure, is_within, lineage
 def run_calls_in_engine(structure: ModelStructure, engine: Engine, patches: Patches) -> None:
     above_layers = {"", *(name for stack in structure.stacks for name in lineage(stack))}
     main_stack = next(iter(structure.stacks), "")
-    engine.watch(list(structure.modules.values()), patches)
+    engine.watch(_modules_run_here(structure), patches)
     for name, module in structure.modules.items():
         # Not `forward`, which TRL replaces and peft bypasses.
         if name in above_layers or isinstance(module, nn.Embedding):
             patches.wrap(module, "_call_impl", partial(_call, engine, module, is_within(main_stack, name)))
         elif engine.pipeline and not is_within(name, main_stack) and _is_on_last_stage(module, engine):
             patches.wrap(module, "_call_impl", partial(_call_head, engine, module))
+
+
+def _modules_run_here(structure: ModelStructure) -> list[nn.Module]:
+    """All but those inside other stages' layers."""
+    absent: set[nn.Module] = set()
+    held: set[nn.Module] = set()
+    for layer in structure.layers:
+        params = params_within(layer)
+        is_absent = bool(params) and all(param.storage is None for param in params)
+        (absent if is_absent else held).update(layer.modules())
+    skipped = absent.difference(held, structure.layers)
+    return [module for module in structure.modules.values() if module not in skipped]
 
 
 def _is_on_last_stage(module: nn.Module, engine: Engine) -> bool:

@@ -15,7 +15,7 @@ REPORT_VERSION = 1
 REPORT_NAME = "colo_memory.json"
 MOST_TIMELINE_POINTS = 600
 STEPS_SAMPLED_IN_FULL = 2  # the first with the optimizer's state is the second
-SECONDS_BETWEEN_LAYERS = 0.01  # after those, since a sample takes as long as launching a small layer
+SECONDS_BETWEEN_LAYERS = 0.05  # after those, since a sample takes as long as launching a small layer
 
 
 class Statistics:

@@ -229,7 +229,7 @@ class Stages:
             return self._before(run, structure, index, is_boundary=index == own.start - 1)
         if index >= own.stop:
             # Each layer's own tensors, so that the model's output has the same places as on the last stage.
-            return tree_map_only(torch.Tensor, torch.clone, run.dummy)
+            return _each_tensor(torch.clone, run.dummy)
         if len(run.outgoing) >= run.num_started:
             raise Refusal("The model runs its layers out of order, or more than once in a pass.")
         first_node = next_node()
@@ -276,7 +276,7 @@ class Stages:
             is_traced = self.is_last(run) and not self.context.state.is_probing
             if run.blank is None:
                 run.blank = tree_map_only(torch.Tensor, blank_like, boundary["output"])
-            return tree_map_only(torch.Tensor, lambda tensor: poison(tensor, index, is_traced), run.blank)
+            return _each_tensor(lambda tensor: poison(tensor, index, is_traced), run.blank)
         run.blank = None
         for key, values in structure.recorded().items():
             values[:] = boundary["recorded"][key]
@@ -305,6 +305,11 @@ class Stages:
                 "If you shard the data yourself, do it by replica: accelerator.process_index and num_processes. "
                 "A forward pass needs every rank of the replica."
             )
+
+
+def _each_tensor(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """For stubs, of which a stage runs many. Most layers return one tensor, and walking a tree takes far longer."""
+    return function(tree) if isinstance(tree, torch.Tensor) else tree_map_only(torch.Tensor, function, tree)
 
 
 def _cut_off(tensor: torch.Tensor) -> torch.Tensor:

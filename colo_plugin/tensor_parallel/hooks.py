@@ -30,7 +30,7 @@ def is_watched(modules: Iterable[nn.Module]) -> bool:
 
 
 def _any_watches(*tables: dict[int, Any]) -> bool:
-    return any(_watches(hook) for table in tables for hook in table.values())
+    return any(tables) and any(_watches(hook) for table in tables for hook in table.values())
 
 
 def _watches(hook: Any) -> bool:

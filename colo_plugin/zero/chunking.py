@@ -20,6 +20,10 @@ def _aligned(numel: int, multiple: int = ALIGNMENT) -> int:
     return -(-numel // multiple) * multiple
 
 
+def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(max(shape[dim + 1 :].numel(), 1) for dim in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class ChunkSpec:
     """The parameters of one unit that agree in everything but name, shape and tp split."""
@@ -88,12 +92,13 @@ class FlatLayout:
         self.shapes = {member.name: member.local_shape(tp_index) for member in spec.members}
         sizes = (_aligned(shape.numel()) for shape in self.shapes.values())
         self.offsets = dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
+        self._strides = {name: _contiguous_strides(shape) for name, shape in self.shapes.items()}
         self.shard_length = length // spec.num_shards
         self.shard_start = self.shard_length * shard_index
 
     def view(self, flat: torch.Tensor, name: str) -> torch.Tensor:
-        shape = self.shapes[name]
-        return flat.narrow(0, self.offsets[name], shape.numel()).view(shape)
+        """Of a whole chunk. It is one operation, since each layer takes some thirty such views."""
+        return flat.as_strided(self.shapes[name], self._strides[name], flat.storage_offset() + self.offsets[name])
 
     def local_shard(self, flat: torch.Tensor) -> torch.Tensor:
         """Of a whole chunk, or of the shard itself."""

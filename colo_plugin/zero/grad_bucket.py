@@ -10,7 +10,7 @@ from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.device import Device, Kind, Place, Wait, no_wait
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.zero.chunking import FlatLayout
-from colo_plugin.zero.tp_gradients import sum_over_tp
+from colo_plugin.zero.tp_gradients import is_shared_over_tp, sum_over_tp
 from colo_plugin.zero.working_copy import WorkingCopy
 
 
@@ -107,13 +107,13 @@ class GradBucket:
 
     def _close(self) -> torch.Tensor:
         flat = self.open()
-        grads = {param: self.layout.view(flat, param.spec.name) for param in self.params}
-        for param, grad in grads.items():
+        for param in self.params:
             if param not in self.written:
-                grad.zero_()
+                self.layout.view(flat, param.spec.name).zero_()
         self.working.free()
         self.written = set()
-        sum_over_tp(grads)
+        if shared := [param for param in self.params if is_shared_over_tp(param)]:
+            sum_over_tp({param: self.layout.view(flat, param.spec.name) for param in shared})
         return flat
 
     def _accumulate(self, part: torch.Tensor, scale: float, is_first: bool) -> Iterator[None]:
