@@ -1,8 +1,9 @@
 """The host's own time for one layer and microbatch, forward and backward, beside FSDP2's. Run it as a module.
 
 On a GPU this is the time that Python needs to launch a layer's kernels, so it caps the speed of small layers. Here the
-model is so narrow that its arithmetic takes no time, and collectives do nothing: one process is the first of 8 ranks in
-torch's fake process group. A pipeline's stages need each other's messages, so they are 8 processes, whose times add up.
+model is so narrow that its arithmetic takes no time, and collectives send nothing: one process is the first of 8 ranks
+in torch's fake process group. A pipeline's stages need each other's messages, so they are 8 processes, whose times add
+up.
 
 Each figure is the slope between a shallow and a deep model, so what a pass or a step costs once drops out. Times are
 the thread's CPU time, the least of many steps, and FSDP2's steps alternate with the plugin's in the same process.
@@ -159,11 +160,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layouts", nargs="*", default=list(LAYOUTS), help=f"any of {', '.join(LAYOUTS)}")
     parser.add_argument("--recompute", action="store_true", help="with gradient checkpointing")
-    parser.add_argument("--steps", type=int, default=12, help="how many to take the least of")
+    parser.add_argument("--steps", type=int, default=30, help="how many to take the least of")
     parser.add_argument("--profile", metavar="FILE", help="save cProfile's view of one deep step as FILE.RANK")
     options = parser.parse_args()
     if unknown := set(options.layouts) - set(LAYOUTS):
         parser.error(f"no such layout: {', '.join(sorted(unknown))}")
+    # FSDP2 runs alone. Stages that ran side by side on cores that share hardware would each take more CPU time.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("| Layout | Plugin, ms | FSDP2, ms | Ratio |\n|---|--:|--:|--:|", flush=True)
     ratios = []
     for name in options.layouts:

@@ -64,7 +64,7 @@ class Pending:
 class Waiting:
     """Times a wait, tells the deadlock detector of it, and explains its failure.
 
-    A layer may wait twenty times, so this is no generator, which would take the host three times as long.
+    A layer may wait twenty times, so this is no generator, which would take the host longer.
     """
 
     def __init__(self, group: Group, operation: str) -> None:

@@ -27,7 +27,7 @@ class InputGradient:
         if self.total is None:
             self.total = grad @ matrix
         elif self.total.dtype == grad.dtype:
-            self.total.view(-1, matrix.shape[1]).addmm_(grad.view(-1, len(matrix)), matrix)
+            self.total.view(-1, matrix.shape[1]).addmm_(grad.view(-1, matrix.shape[0]), matrix)
         else:
             self.total = self.total + grad @ matrix
 

@@ -85,7 +85,9 @@ class LocalLinear:
         return grad @ self.matrix(grad.dtype)
 
     def add_weight_gradient(self, x: torch.Tensor, grad: torch.Tensor) -> None:
-        x, grad = as_rows(x.detach()), as_rows(grad.detach())
+        if torch.is_grad_enabled():  # it was postponed until after backward
+            x, grad = x.detach(), grad.detach()
+        x, grad = as_rows(x), as_rows(grad)
         left, right = (x.T, grad) if self.is_transposed else (grad.T, x)
         with self.param.gradient() as (buffer, is_garbage):
             add_product(buffer, is_garbage, left, right)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +26,20 @@ from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.stored_weights import StoredWeights
 from colo_plugin.zero.tied_gradients import TiedGradients
 from colo_plugin.zero.trace import Unit
+
+
+class _Writing(NamedTuple):
+    """A context for each weight's gradient. A generator would take the host longer."""
+
+    target: tuple[torch.Tensor, bool]
+    on_success: Callable[[], None]
+
+    def __enter__(self) -> tuple[torch.Tensor, bool]:
+        return self.target
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.on_success()
 
 
 class ParamStore:
@@ -196,8 +212,8 @@ class ParamStore:
     def reserve(self, nbytes: int) -> None:
         self._pager.reserve(nbytes)
 
-    @contextmanager
-    def gradient(self, param: ManagedParam) -> Iterator[tuple[torch.Tensor, bool]]:
+    def gradient(self, param: ManagedParam) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
+        """The buffer to add to, and whether it holds garbage."""
         chunk = self._chunk_of[param]
         bucket = chunk.gradient
         # Postponed weight gradients, and modules outside the layers, pass no boundary.
@@ -207,8 +223,11 @@ class ParamStore:
             self._pager.visit(unit, needs_weights=False)
             if bucket.working.payload is None:
                 self._pager.open_gradient(chunk)
-        yield chunk.layout.view(bucket.open(), param.spec.name), param not in bucket.written
-        bucket.written.add(param)
+        buffer = chunk.layout.view(bucket.open(), param.spec.name)
+        return _Writing((buffer, param not in bucket.written), partial(self._note_written, chunk, param))
+
+    def _note_written(self, chunk: Chunk, param: ManagedParam) -> None:
+        chunk.gradient.written.add(param)
         self.touched.add(param)
         self._arrivals[chunk] += 1
         if self._arrivals[chunk] == self._expected.get(chunk, len(chunk.params)):
