@@ -11,6 +11,7 @@ import argparse
 import copy
 import json
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,17 +41,17 @@ TYPES = [
 ]
 
 
-def build(config):
-    small = shrink_config(config, depth=4, routes_to_all_experts=True)
+def build(config, autocasts, with_vision):
+    small = shrink_config(config, depth=4, routes_to_all_experts=autocasts)
     for each in (small, small.get_text_config()):
         each.use_cache = False  # as Trainer sets it
     if small.is_encoder_decoder and getattr(small, "decoder_start_token_id", None) is None:
         small.decoder_start_token_id = 0
     with torch.device("meta"):
-        if sum(weight.numel() for weight in build_model(small).parameters()) > MOST_PARAMETERS:
+        if sum(weight.numel() for weight in build_model(small, with_vision=with_vision).parameters()) > MOST_PARAMETERS:
             raise ValueError("it stays too large")
     torch.manual_seed(0)
-    model = with_varied_norms(build_model(small).train())
+    model = with_varied_norms(build_model(small, with_vision=with_vision).train())
     return model, collate(image_rows(model, 2) or text_rows(model, 2))
 
 
@@ -76,21 +77,25 @@ def update(model, batch, autocasts, plugins=None):
     return Trained(weights_of(gather_model(model) if plugins else model), [], 0, 0), kernels
 
 
-def prepare(config, autocasts):
-    model, batch = build(config)
+def prepare(config, autocasts, with_vision):
+    model, batch = build(config, autocasts, with_vision)
     exact, _ = update(model, batch, autocasts=False)
     rounded = update(model, batch, autocasts)[0] if autocasts else exact
     return model, batch, Reference(weights_of(model), exact, rounded)
 
 
+def prepare_somehow(config, autocasts):
+    """As `colo check` does, it goes without the vision tower if that does not shrink."""
+    for with_vision, fills_gaps in [(True, False), (True, True), (False, False)]:
+        with suppress(Exception):
+            return prepare(fill_gaps(copy.deepcopy(config)) if fills_gaps else config, autocasts, with_vision)
+    return prepare(fill_gaps(config), autocasts, with_vision=False)
+
+
 def check_type(name, options, _):
     Kernel.compiles = options.compile
     try:
-        config = AutoConfig.for_model(name)
-        try:
-            model, batch, reference = prepare(config, options.bf16)
-        except Exception:
-            model, batch, reference = prepare(fill_gaps(config), options.bf16)
+        model, batch, reference = prepare_somehow(AutoConfig.for_model(name), options.bf16)
     except Exception as error:  # any model's own code may raise anything
         return Outcome.NOT_BUILDABLE, str(error)[:100], []
     try:
@@ -107,7 +112,8 @@ def print_summary(results):
     faults = {name: row for name, row in results.items() if row[0] not in (Outcome.EXACT, Outcome.NOT_BUILDABLE)}
     for name, (outcome, detail, _) in faults.items():
         print(f"{name}: {outcome}. {detail}")
-    return any(outcome != Outcome.REFUSED for outcome, _, _ in faults.values())
+    has_compared = any(outcome == Outcome.EXACT for outcome, _, _ in results.values())
+    return not has_compared or any(outcome != Outcome.REFUSED for outcome, _, _ in faults.values())
 
 
 def main():
