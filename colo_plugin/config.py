@@ -62,6 +62,9 @@ class Settings:
     tp_plan: Mapping[str, str] | None = None
     zero_shard_degree: int | None = None
     fused_kernels: bool | None = None
+    cp_degree: int | None = None
+    ep_degree: int | None = None
+    offload_activations: bool | None = None
 
     @property
     def leaves_layout_open(self) -> bool:
@@ -76,13 +79,21 @@ class Settings:
         return self.pp_degree or 1
 
     @property
+    def cp(self) -> int:
+        return self.cp_degree or 1
+
+    @property
+    def ep(self) -> int:
+        return self.ep_degree or 1
+
+    @property
     def zero(self) -> int:
         return self.zero_stage or 0
 
     @property
     def splits_model(self) -> bool:
         """Whether several ranks share one batch and one copy of the model."""
-        return self.tp > 1 or self.pp > 1
+        return self.tp > 1 or self.pp > 1 or self.cp > 1
 
     @property
     def offloads(self) -> bool:
@@ -161,6 +172,8 @@ def _read_plan(value: Any) -> dict[str, str]:
 _READERS: dict[str, Any] = {
     "tp_degree": _read_count,
     "pp_degree": _read_count,
+    "cp_degree": _read_count,
+    "ep_degree": _read_count,
     "zero_stage": lambda value: _read_choice(value, (0, 1, 2, 3)),
     "zero_shard_degree": _read_count,
     "placement": lambda value: _read_choice(value, PLACEMENTS),
@@ -169,5 +182,6 @@ _READERS: dict[str, Any] = {
     "sequence_parallel": lambda value: _read_choice(value, (True, False)),
     "pp_cuts": _read_cuts,
     "tp_plan": _read_plan,
+    "offload_activations": lambda value: _read_choice(value, (True, False)),
     "fused_kernels": lambda value: _read_choice(value, (True, False)),
 }

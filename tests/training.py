@@ -1,6 +1,7 @@
 """Small training jobs, and their comparison with the oracle: the stock Trainer in one process."""
 
 import importlib
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -76,7 +77,7 @@ class Job:
 
     def make_trainer(self, folder, num_ranks=1, plugin=None):
         """`plugin` holds ColoPlugin's arguments; `None` gives the stock Trainer."""
-        dp = num_ranks // (((plugin or {}).get("tp_degree") or 1) * (plugin or {}).get("pp_degree", 1))
+        dp = num_ranks // math.prod((plugin or {}).get(f"{axis}_degree") or 1 for axis in ("tp", "pp", "cp"))
         # With a large epsilon, Adam's update still shows the gradient's scale.
         args = dict(
             output_dir=str(folder), use_cpu=True, max_steps=3, learning_rate=1e-2, adam_epsilon=1e-2,

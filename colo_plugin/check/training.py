@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,7 @@ def weights_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def count_replicas(num_ranks: int, settings: dict[str, Any]) -> int:
-    return num_ranks // (settings.get("tp_degree", 1) * settings.get("pp_degree", 1))
+    return num_ranks // math.prod(settings.get(f"{axis}_degree", 1) for axis in ("tp", "pp", "cp"))
 
 
 def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, Any] | None, folder: Path) -> Trained:

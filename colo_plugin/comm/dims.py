@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from collections import defaultdict
+from dataclasses import dataclass
 
 from colo_plugin.config import Settings
 
 Axes = tuple[str, ...]
 
-BATCH: Axes = ("dp_replicate", "dp_shard")  # ranks that differ along these take different batches
-REPLICA: Axes = ("pp", "tp")  # along these they share a batch, and one copy of the model
-GRADIENT: Axes = BATCH  # a weight's gradient is averaged over these
+AXES: Axes = ("pp", "dp_replicate", "dp_shard", "tp")  # the grid, outermost first
+BATCH: Axes = ("dp",)  # ranks that differ along these take different batches
+REPLICA: Axes = ("pp", "cp", "tp")  # along these they share a batch
+GRADIENT: Axes = ("dp_replicate", "dp_shard")  # a weight's gradient is averaged over these, which are dp x cp
 ZERO: Axes = ("dp_shard",)  # the part of GRADIENT over which ZeRO shards
+EXPERT_GRADIENT: Axes = ("expert_replicate", "expert_shard")  # the part of GRADIENT that holds the same experts
+EXPERT_ZERO: Axes = ("expert_shard",)
+PEERS: Axes = ("peers",)  # the smallest part of GRADIENT that holds both a rank's cp group and its ep group
 
 
 @dataclass(frozen=True)
@@ -20,35 +25,57 @@ class ParallelDims:
     """The ranks as a grid, outermost axis first.
 
     tp is innermost, so it stays inside a machine, and ZeRO's shards come next. pp is outermost: it sends the least.
+
+    The ranks of `dp_replicate x dp_shard` are also cut in two other ways, each with its inner axis last:
+    into `dp x cp`, and into `expert_replicate x expert_shard x ep`.
     """
 
     pp: int = 1
     dp_replicate: int = 1
     dp_shard: int = 1
     tp: int = 1
+    cp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, settings: Settings, world_size: int) -> ParallelDims:
         """Meaningful only for settings that have no `layout_problems`."""
-        replica = cls(pp=settings.pp, tp=settings.tp)
-        dp = max(world_size // replica.size(*REPLICA), 1)
-        dp_shard = math.gcd(settings.zero_shard_degree or dp, dp) if settings.zero else 1
-        return cls(settings.pp, dp // dp_shard, dp_shard, settings.tp)
+        averaged = max(world_size // (settings.pp * settings.cp * settings.tp), 1) * settings.cp
+        dp_shard = math.gcd(settings.zero_shard_degree or averaged, averaged) if settings.zero else 1
+        ep = math.gcd(settings.ep, averaged)
+        return cls(settings.pp, averaged // dp_shard, dp_shard, settings.tp, settings.cp, ep)
 
     def size(self, *axes: str) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 
     @property
     def dp(self) -> int:
-        return self.size(*BATCH)
+        return self.size(*GRADIENT) // self.cp
 
     @property
     def replica(self) -> int:
         return self.size(*REPLICA)
 
+    @property
+    def expert_shard(self) -> int:
+        return math.lcm(self.dp_shard, self.ep) // self.ep
+
+    @property
+    def expert_replicate(self) -> int:
+        return self.size(*GRADIENT) // self.size("expert_shard", "ep")
+
+    @property
+    def peers(self) -> int:
+        return math.lcm(self.cp, self.ep)
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether ranks hold different weights even without ZeRO."""
+        return self.size("pp", "ep", "tp") > 1
+
     def stride(self, axis: str) -> int:
         """How far apart two ranks are that are neighbours along `axis`."""
-        return self.size(*AXES[AXES.index(axis) + 1 :])
+        return self.size(*_INNER_AXES[axis])
 
     def span(self, *axes: str) -> int:
         """How many consecutive ranks a group along `axes` stretches over."""
@@ -57,12 +84,30 @@ class ParallelDims:
     def index(self, rank: int, *axes: str) -> int:
         """A rank's place in its group along `axes`."""
         index = 0
-        for axis in sorted(axes, key=AXES.index):
+        for axis in sorted(axes, key=self.stride, reverse=True):
             index = index * self.size(axis) + rank // self.stride(axis) % self.size(axis)
         return index
 
+    def coordinates(self, rank: int) -> dict[str, int]:
+        return {axis: self.index(rank, axis) for axis in _INNER_AXES}
 
-AXES: Axes = tuple(field.name for field in fields(ParallelDims))
+    def groups(self, *axes: str) -> list[list[int]]:
+        """The sets of ranks that differ along `axes` only."""
+        found: defaultdict[int, list[int]] = defaultdict(list)
+        for rank in range(self.size(*AXES)):
+            found[rank - sum(self.index(rank, axis) * self.stride(axis) for axis in axes)].append(rank)
+        return list(found.values())
+
+
+_INNER_AXES: dict[str, Axes] = {
+    **{axis: AXES[position + 1 :] for position, axis in enumerate(AXES)},
+    "dp": ("cp", "tp"),
+    "cp": ("tp",),
+    "expert_replicate": ("expert_shard", "ep", "tp"),
+    "expert_shard": ("ep", "tp"),
+    "ep": ("tp",),
+    "peers": ("tp",),
+}
 
 
 def layout_problems(settings: Settings, world_size: int, per_machine: int | None = None) -> list[str]:
@@ -71,6 +116,8 @@ def layout_problems(settings: Settings, world_size: int, per_machine: int | None
         problems.append("zero_stage=3 under a pipeline would gather every microbatch. Use zero_stage 1 or 2.")
     if settings.zero_shard_degree and not settings.zero and not settings.leaves_layout_open:
         problems.append("zero_shard_degree says over how many ranks ZeRO shards. Set zero_stage 1 to 3, or remove it.")
+    if settings.sequence_parallel and settings.cp > 1:
+        problems.append("sequence_parallel and cp_degree both split the tokens. Remove sequence_parallel.")
     if settings.leaves_layout_open and settings.pp_cuts is None:
         return problems
     if settings.sequence_parallel and settings.tp == 1:
@@ -88,8 +135,9 @@ def _degree_problems(settings: Settings, world_size: int, per_machine: int | Non
     dims = ParallelDims.of(settings, world_size)
     if world_size % dims.replica:
         nearest = sorted({dims.dp * dims.replica, math.ceil(world_size / dims.replica) * dims.replica})
+        cp = f" x cp_degree={dims.cp}" if dims.cp > 1 else ""
         return [
-            f"tp_degree={dims.tp} x pp_degree={dims.pp} needs a multiple of {dims.replica} processes, but "
+            f"tp_degree={dims.tp} x pp_degree={dims.pp}{cp} needs a multiple of {dims.replica} processes, but "
             f"{world_size} were launched. Launch {' or '.join(map(str, nearest))} (num_processes), "
             f"or choose degrees whose product divides {world_size}."
         ]
@@ -99,12 +147,15 @@ def _degree_problems(settings: Settings, world_size: int, per_machine: int | Non
             f"tp_degree={dims.tp} would span machines of {per_machine} processes each. Choose a tp_degree "
             f"that divides {per_machine}, and use pp_degree or zero_stage across machines."
         )
-    if dims.dp % (settings.zero_shard_degree or 1):
-        problems.append(
-            f"zero_shard_degree={settings.zero_shard_degree} must divide the {dims.dp} data-parallel ranks "
-            f"({world_size} processes, {dims.replica} for each copy of the model). "
-            f"Choose from {', '.join(map(str, divisors(dims.dp)))}."
-        )
+    averaged = dims.size(*GRADIENT)
+    kind = "data- and context-parallel" if dims.cp > 1 else "data-parallel"
+    for name in ("zero_shard_degree", "ep_degree"):
+        if averaged % (degree := getattr(settings, name) or 1):
+            problems.append(
+                f"{name}={degree} must divide the {averaged} {kind} ranks "
+                f"({world_size} processes, {dims.size('pp', 'tp')} for each copy of the model). "
+                f"Choose from {', '.join(map(str, divisors(averaged)))}."
+            )
     return problems
 
 

@@ -222,6 +222,16 @@ class Group:
             lambda: collective(flat, self._shard_or(shard, flat), group=self.channel.device, async_op=True),
         )
 
+    def all_to_all(self, out: torch.Tensor, x: torch.Tensor, out_sizes: Sequence[int], sizes: Sequence[int]) -> Pending:
+        """Send each rank its stretch of `x`, and fill `out` with theirs. Sizes are along dim 0, and may be 0."""
+        if self.size == 1:
+            out.copy_(x)
+            return Pending(self, "an all-to-all")
+        self.channel.num_started += 1
+        with self.waiting_for("an all-to-all"):
+            work = dist.all_to_all_single(out, x, list(out_sizes), list(sizes), self.channel.device, async_op=True)
+        return Pending(self, "an all-to-all", [work])
+
     def _shard_or(self, given: torch.Tensor | None, flat: torch.Tensor) -> torch.Tensor:
         return self.local_shard(flat) if given is None else given
 

@@ -53,7 +53,10 @@ class Engine:
         self.mesh = mesh
         self.autocast_dtype = autocast_dtype
         self.device = open_device(
-            mesh.device, settings.device_memory, settings.placement is not None, settings.offloads
+            mesh.device,
+            settings.device_memory,
+            emulate=settings.placement is not None or bool(settings.offload_activations),
+            offloads=settings.offloads or bool(settings.offload_activations),
         )
         self.context = PassContext(mesh.tp, self.device.torch_device)
         self.statistics = Statistics(self.device, mesh)
@@ -78,7 +81,7 @@ class Engine:
     @property
     def holds_whole_weights(self) -> bool:
         is_all_lent = bool(self.store.weights.lent) and self.store.weights.lent.issuperset(self.gradients.params)
-        return is_all_lent or (self.mesh.replica.size == 1 and self.store.zero_stage < 3)
+        return is_all_lent or (not self.mesh.dims.splits_weights and self.store.zero_stage < 3)
 
     def storage_of(self, spec: ParamSpec) -> ParamStore | None:
         return self.store if self.mesh.pp.index in spec.pp_stages else None
@@ -141,10 +144,10 @@ class Engine:
             positions = torch.arange(1, tokens.numel() + 1, device=tokens.device)
             fingerprint = (tokens.flatten() * positions).sum().to(self.context.device)
             extremes = torch.stack([fingerprint, -fingerprint])
-            self.mesh.tp.all_reduce(extremes, MAX).wait()
+            self.mesh.stage.all_reduce(extremes, MAX).wait()
             torch._assert_async(
                 extremes.sum() == 0,
-                "The tensor-parallel ranks ran the model on different tokens. Take batches from a prepared data "
+                "The ranks of one replica ran the model on different tokens. Take batches from a prepared data "
                 "loader, and draw random masks in its collator. If you shard the data yourself, do it by replica: "
                 "accelerator.process_index and num_processes. A forward pass needs every rank of the replica.",
             )

@@ -36,7 +36,7 @@ class GradientHooks:
     def begin(self, params: Sequence[ManagedParam]) -> bool:
         """Before each microbatch's backward pass, on every rank. If it returns true, call `deliver` after the pass."""
         # A pipeline changes its schedule for hooks, which its replicas must do alike.
-        group = self.mesh.world if self.mesh.pp.size > 1 else self.mesh.tp
+        group = self.mesh.world if self.mesh.pp.size > 1 else self.mesh.replica
         flags: Sequence[int] = [bool(param.hooks or param.post_accumulate_hooks) for param in params]
         if not group.any(any(flags), "whether parameters have hooks"):
             return False
@@ -105,7 +105,7 @@ class GradientHooks:
         else:
             whole = torch.zeros_like(local, device=device)  # the first tp rank has the same
         self.mesh.replica.all_reduce(whole).wait()
-        return whole
+        return whole.div_(self.mesh.cp.size)  # the cp ranks' gradients are averaged
 
     def _run_post_hooks(self, param: ManagedParam, grad: torch.Tensor, source: int) -> torch.Tensor | None:
         self.visible[param] = grad

@@ -46,7 +46,7 @@ class ShardedOptimizer:
 
     @property
     def is_split(self) -> bool:
-        return self.engine.mesh.replica.size > 1 or self.store.zero_stage > 0
+        return self.engine.mesh.dims.splits_weights or self.store.zero_stage > 0
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -6,9 +6,12 @@ from functools import partial
 
 import torch
 
+from colo_plugin.comm.dims import GRADIENT
 from colo_plugin.compiled.layers import ModelCompiler
 from colo_plugin.compiled.substitutes import Substitutes
 from colo_plugin.config import refuse
+from colo_plugin.context_parallel.layers import split_rows
+from colo_plugin.engine.activations import offload_activations
 from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
@@ -44,6 +47,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     prober = Prober(structure, context, mesh.world, engine.autocast_dtype)
 
     refuse(pipeline_problems(structure, engine.settings))
+    refuse(["ep_degree is not available yet. Remove it."] * (engine.settings.ep > 1))
     make_replicas_equal(structure.root, mesh.world)
     move_buffers(structure.root, context.device)
     plan = _make_plan(engine, prober)
@@ -57,7 +61,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     structure.before_sharding(patches)
     split = SplitLayers(plan.tensor_parallel, linears, context, patches)
     regions = split.regions
-    if units or mesh.batch.size > 1:
+    if units or mesh.dims.size(*GRADIENT) > 1:
         mark_boundaries(structure, engine.store, units, linears, patches)
     if engine.pipeline:
         engine.pipeline.stages.add(structure, plan.partition, plan.buffer_stages, patches)
@@ -75,6 +79,8 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.settings.sequence_parallel and mesh.tp.size > 1:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
+    split_rows(structure, mesh.cp, partial(engine.store.meet, "cp"), context, patches)
+    offload_activations(structure, engine, patches)
     fusions.apply(prober, is_watched, patches)
     ModelCompiler(structure, partial(Substitutes, linears, split, sequences, context), context, patches).install()
     return ShardedModel(structure, engine, plan, params, regions, frozenset(verdict.modes), fusions.counts(), patches)

@@ -29,6 +29,9 @@ class ColoPlugin:
         tp_plan: Mapping[str, str] | None = None,
         zero_shard_degree: int | None = None,
         fused_kernels: bool | None = None,
+        cp_degree: int | None = None,
+        ep_degree: int | None = None,
+        offload_activations: bool | None = None,
         **unknown: Any,
     ) -> None:
         given = {key: value for key, value in locals().items() if key not in ("self", "unknown") and value is not None}

@@ -57,7 +57,7 @@ def share_of(param: ManagedParam, mesh: ParallelMesh, start: int, stop: int, sha
     if mesh.dims.size(*sharded_over) > 1:
         group, coordinates, slicing = mesh.world, mesh.coordinates, param.slicing
     else:
-        group = mesh.replica if has_stages or spec.split else mesh.group()
+        group = mesh.weights if has_stages or spec.split else mesh.group()
         coordinates = {"pp": mesh.pp.index, "tp": mesh.tp.index * (group.size > 1)}
         slicing = None
 

@@ -40,6 +40,7 @@ class PassState:
     on_absent: Callable[[str], None] | None = None  # told the name of each such weight that is used
     is_probing: bool = False  # frozen weights join the graph too, so that it can be inspected
     is_dry: bool = False  # tensor-parallel collectives are skipped, so a crash on one rank strands no other
+    keeps_whole_rows: bool = False  # under cp, as generation does
     upcasts: bool = False  # half-precision weights read as float32
 
 

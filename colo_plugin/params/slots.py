@@ -32,8 +32,12 @@ class Slot(IntEnum):
 
     PIPELINE_STAGE = auto()
     ZERO_UNIT = auto()
+    CONTEXT_PARALLEL = auto()
+    OFFLOAD = auto()
     PROBE = auto()
     SEQUENCE_PARALLEL = auto()
+    EXPERT_PARALLEL = auto()
+    TILES = auto()
     TENSOR_PARALLEL = auto()
     COMPILE = auto()  # a compiled layer goes without the wrappers of any later slot
     FUSED = auto()

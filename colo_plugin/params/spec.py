@@ -57,6 +57,6 @@ class ParamSpec:
 
     def is_owner(self, coordinates: Mapping[str, int], sharded_over: Axes) -> bool:
         """Of the ranks that hold the same elements, the first counts them in a norm and writes them to a file."""
-        distinct = {"pp", *sharded_over, *(["tp"] if self.split else [])}
-        is_first_copy = not any(index for axis, index in coordinates.items() if axis not in distinct)
+        copies = {*self.shard_axes, *self.replicate_axes, *([] if self.split else ["tp"])}.difference(sharded_over)
+        is_first_copy = not any(coordinates.get(axis) for axis in copies)
         return is_first_copy and coordinates["pp"] == self.pp_stages[0]

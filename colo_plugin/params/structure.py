@@ -55,6 +55,8 @@ class ModelStructure:
     adapted: dict[nn.Module, tuple[nn.Module, list[nn.Module], list[nn.Module]]] = field(default_factory=dict)
     # For a module whose parameters themselves are adapted: the adapters, whose weights are read and never called.
     weight_adapters: dict[nn.Module, list[nn.Module]] = field(default_factory=dict)
+    # Stacked experts, called as `module(hidden, top_k_index, top_k_weights)` with one row for each token.
+    experts: list[nn.Module] = field(default_factory=list)
     # Changes that only the model's library calls for: once before it is sharded, and for the length of each probe.
     before_sharding: Callable[[Patches], None] = lambda patches: None
     before_probe: Callable[[Patches], None] = lambda patches: None
@@ -102,6 +104,11 @@ class ModelStructure:
     def layers(self) -> list[nn.Module]:
         """The layers of the main stack."""
         return list(next(iter(self.stacks.values()), []))
+
+    @cached_property
+    def text_stacks(self) -> dict[str, nn.ModuleList]:
+        """All but those of a vision or audio tower."""
+        return {name: stack for name, stack in self.stacks.items() if not _TOWER.search(name)}
 
     @cached_property
     def width(self) -> int:

@@ -84,12 +84,12 @@ class Lockstep:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._possible: list[Collective] = []
+        self.possible: list[Collective] = []
         self._orders: dict[Hashable, _Order] = {}
         self._pass: _Pass | None = None
 
     def add(self, collectives: Iterable[Collective]) -> None:
-        self._possible = sorted([*self._possible, *collectives], key=lambda each: (each.action.value, each.chunk))
+        self.possible = sorted([*self.possible, *collectives], key=lambda each: (each.action.value, each.chunk))
 
     def turns(self, wanted: Sequence[Collective], status: Status) -> Iterator[Turn]:
         """Up to the last that `wanted` is in. With nothing wanted, up to the next agreement."""
@@ -110,12 +110,12 @@ class Lockstep:
 
     def _agree(self, missing: set[Collective], mine: Status) -> Turn:
         current = self._pass
-        mask = [each in missing for each in self._possible]
+        mask = [each in missing for each in self.possible]
         values = [-mine.kind, *mine, *mask, *(current.was_needed if current else ())]
         agreed = iter(self.group.all_reduce_max(values, "the next ZeRO gather or reduction"))
         lowest_kind = -next(agreed)
         status = Status(*(next(agreed) for _ in mine))
-        turn = Turn(tuple(each for each in self._possible if next(agreed)), status)
+        turn = Turn(tuple(each for each in self.possible if next(agreed)), status)
         if current:
             _record(current, turn, was_needed=agreed)
         elif status.kind and status.kind == lowest_kind:

@@ -17,6 +17,7 @@ from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.chunking import ChunkSpec, fit_on_device
 from colo_plugin.zero.lockstep import Action, Collective, Lockstep, Remaining, Status, Turn
+from colo_plugin.zero.peers import Need, Peers
 from colo_plugin.zero.reductions import Reductions
 from colo_plugin.zero.trace import AccessTrace, Unit, Visit
 
@@ -44,6 +45,7 @@ class Pager:
         device: Device,
         context: PassContext,
         lockstep: Lockstep,
+        peers: Peers,
         all_chunks: Sequence[Chunk],
         placement: str | None,
         on_period: Callable[[], None],
@@ -51,6 +53,7 @@ class Pager:
         self.device = device
         self.context = context
         self.lockstep = lockstep
+        self.peers = peers
         self.all_chunks = all_chunks
         self.on_period = on_period
         self.reductions = Reductions()
@@ -108,9 +111,21 @@ class Pager:
         self, wanted: Sequence[Collective], remaining: Remaining = Remaining.THIS_PASS, has_news: bool = True
     ) -> Status:
         """Start these collectives, and whichever the other ranks start before or with them."""
-        for turn in self.lockstep.turns(wanted, self._status(remaining, has_news)):
+        need = Need.ZERO if wanted else Need.NOTHING
+        while (pooled := self.peers.pool(need, "", wanted, self.lockstep.possible)).need in (Need.CP, Need.EP):
+            pass
+        return self._follow(pooled.collectives, wanted, self._status(remaining, has_news))
+
+    def _follow(self, pooled: Sequence[Collective], wanted: Sequence[Collective], status: Status) -> Status:
+        for turn in self.lockstep.turns(pooled, status):
             self._take(turn, wanted)
         return turn.status
+
+    def meet(self, need: Need, about: str) -> None:
+        """Serve the peers until all that take part in this exchange have come to it."""
+        while (pooled := self.peers.pool(need, about, (), self.lockstep.possible)).need != need:
+            if pooled.collectives:
+                self._follow(pooled.collectives, (), self._status(Remaining.THIS_PASS, has_news=True))
 
     def _take(self, turn: Turn, wanted: Sequence[Collective]) -> None:
         for collective in turn.collectives:

@@ -23,6 +23,7 @@ from colo_plugin.zero.lending import Loans
 from colo_plugin.zero.lockstep import Lockstep, Remaining
 from colo_plugin.zero.pager import TRAINING, Pager
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
+from colo_plugin.zero.peers import Need, Peers
 from colo_plugin.zero.stored_weights import StoredWeights
 from colo_plugin.zero.tied_gradients import TiedGradients
 from colo_plugin.zero.trace import Unit
@@ -69,7 +70,8 @@ class ParamStore:
         self.weights = StoredWeights(device, self._chunks, self._chunk_of)
         self._unit_of: dict[Chunk, Unit] = {}  # for paged chunks
         self._lockstep = Lockstep(mesh.group(*GRADIENT))
-        self._pager = Pager(device, context, self._lockstep, self._chunks, placement, on_period)
+        peers = Peers(mesh.peers, mesh.cp.size, mesh.ep.size)
+        self._pager = Pager(device, context, self._lockstep, peers, self._chunks, placement, on_period)
         self.tied = TiedGradients(mesh, self._chunks, self._pager, self.offloads)
         self._casts = Casts(device)
         if self._pager.auto and mesh.tp.size == 1:  # tp ranks that held different weights would evict differently
@@ -168,6 +170,10 @@ class ParamStore:
         self._reduce_full()
         if unit:
             self._pager.visit(unit, needs_weights=True, is_boundary=True)
+
+    def meet(self, axis: str, about: str) -> None:
+        """Call it before a collective over "cp" or "ep". `about` names that, alike on all the ranks that take part."""
+        self._pager.meet(Need[axis.upper()], about)
 
     def lending(self, unit: Unit, may_save_weights: bool) -> AbstractContextManager[None]:
         """Inside it, the unit's weights are plain tensors. They are let go when the next unit is entered."""

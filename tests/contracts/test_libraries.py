@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator
 from accelerate.commands import launch
 from accelerate.state import AcceleratorState, GradientState
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import (
     AutoModelForCausalLM,
     MixtralConfig,
@@ -167,11 +166,6 @@ def test_autograd_tells_whether_saved_tensor_hooks_are_set():
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     with torch.autograd.graph.saved_tensors_hooks(abs, repr):
         assert torch._C._autograd._top_saved_tensors_default_hooks(True)[1] is repr
-
-
-def test_a_device_mesh_can_be_made_with_no_process_group():
-    mesh = DeviceMesh("cpu", torch.arange(6).view(2, 3), mesh_dim_names=("a", "b"), _init_backend=False, _rank=5)
-    assert tuple(mesh.get_coordinate()) == (1, 2)
 
 
 @pytest.mark.parametrize("name", ["_attn_implementation", "_experts_implementation"])

@@ -64,7 +64,7 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
     if not project.automatic_checkpoint_naming and output_dir is None:
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
     attendance = None
-    if engine and mesh.world.size > 1 and mesh.replica.size == 1 and engine.store.zero_stage == 0:
+    if engine and mesh.world.size > 1 and not mesh.dims.splits_weights and engine.store.zero_stage == 0:
         name = "" if project.automatic_checkpoint_naming else os.path.abspath(output_dir or "")
         attendance = Attendance(mesh, engine.context.state.num_updates, name)
     is_together = attendance is None or attendance.is_complete()

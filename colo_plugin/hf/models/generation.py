@@ -24,7 +24,7 @@ def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs
     prompt = next((x for x in given if torch.is_tensor(x) and not x.is_floating_point()), None)
     if not engine.context.is_running:
         (engine.mesh.world if engine.store.zero_stage == 3 else engine.mesh.replica).require_all("generate")
-    with _as_one_process(engine, prompt, kwargs):
+    with _as_one_process(engine, prompt, kwargs), engine.context.using(keeps_whole_rows=True):
         kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
         if engine.pipeline:
             return method(*args, **kwargs | {"use_cache": False, "synced_gpus": False})

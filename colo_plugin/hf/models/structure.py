@@ -38,6 +38,7 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
     structure.adapted = {module: parts for module in model.modules() if (parts := _lora_parts(module))}
     wrappers = weight_adapters.find_wrappers(model)
     structure.weight_adapters = {base: weight_adapters.adapters_of(each) for base, each in wrappers.items()}
+    structure.experts = [module for module in model.modules() if _uses_experts_interface(module)]
     structure.before_sharding = partial(_before_sharding, structure)
     if inner is None:
         return structure
@@ -59,6 +60,10 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
         structure.sample = partial(_sample, structure)
         structure.before_probe = partial(_turn_off_cache, model)
     return structure
+
+
+def _uses_experts_interface(module: nn.Module) -> bool:
+    return {"has_gate", "is_transposed", "config"} <= vars(module).keys() and hasattr(module, "_apply_gate")
 
 
 def _before_sharding(structure: ModelStructure, patches: Patches) -> None:

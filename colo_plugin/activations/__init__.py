@@ -1,0 +1,1 @@
+"""What a layer keeps for backward: offloading it, and making less of it."""

@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank holds whole experts, and tokens travel to them."""

@@ -1,0 +1,73 @@
+"""Fits the collectives of context and expert parallelism into the order of ZeRO's."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from colo_plugin.comm.group import Group
+from colo_plugin.config import refuse
+from colo_plugin.zero.lockstep import Collective
+
+_SUBJECTS = 2**32
+_PROBLEMS = {
+    "cp": (
+        "The ranks of a context-parallel group went different ways{about}. A value that is computed from the tokens "
+        "needs all of them, so run a hook or a print that reads one on every rank, outside any `if is_main_process:`."
+    ),
+    "ep": (
+        "The ranks of an expert-parallel group went different ways{about}. They serve each other's tokens, so all "
+        "must run the same layers in the same passes. Turn off LayerDrop, and give each rank as many batches."
+    ),
+}
+
+
+class Need(IntEnum):
+    """What a rank waits for. The highest among the peers goes first."""
+
+    NOTHING = 0  # it has finished its pass
+    EP = 1
+    CP = 2
+    ZERO = 3
+
+
+class Pooled(NamedTuple):
+    need: Need
+    collectives: Sequence[Collective]
+
+
+class Peers:
+    """The ranks that exchange tokens with each other, and so cannot serve ZeRO's collectives meanwhile.
+
+    They agree on the host before each exchange and each request, and all request what any of them wants. So they
+    start the same collectives between two exchanges, though one may have an image to encode or a gradient to evict.
+    """
+
+    def __init__(self, group: Group, cp_size: int, ep_size: int) -> None:
+        self.group = group
+        self.sizes = {Need.CP: cp_size, Need.EP: ep_size}
+
+    def pool(self, need: Need, about: str, wanted: Sequence[Collective], possible: Sequence[Collective]) -> Pooled:
+        size = self.group.size
+        if size == 1:
+            return Pooled(need, wanted)
+        codes = [0] * size
+        codes[self.group.index] = need * _SUBJECTS + zlib.crc32(about.encode())
+        mine = set(wanted)
+        mask = [each in mine for each in possible]
+        agreed = self.group.all_reduce_max([*codes, *mask], "the next exchange of tokens or weights")
+        codes = agreed[:size]
+        first = Need(max(codes) // _SUBJECTS)
+        if first in self.sizes:
+            self._check(first, codes, about)
+        return Pooled(first, [each for each, flag in zip(possible, agreed[size:], strict=True) if flag])
+
+    def _check(self, need: Need, codes: Sequence[int], about: str) -> None:
+        """Every peer checks every group, so that all stop together."""
+        size = self.sizes[need]
+        for start in range(0, len(codes), size):
+            members = set(codes[start : start + size])
+            if len(members) > 1 and max(members) // _SUBJECTS == need:
+                refuse([_PROBLEMS[need.name.lower()].format(about=f", this one to {about}" if about else "")])
