@@ -44,6 +44,11 @@ def samples_in_groups(args: Any) -> bool:
     return hasattr(args, "num_generations")
 
 
+def _shares_more(settings: Settings, given: Settings) -> bool:
+    """Whether more ranks share a batch than the user asked for."""
+    return (settings.tp, settings.pp, settings.cp) != (given.tp, given.pp, given.cp)
+
+
 def _hardware(settings: Settings, world: Group, torch_device: torch.device) -> Hardware:
     """The smallest rank's memory. Totals, not what is free now, so that a restart picks the same layout."""
     host, per_machine = psutil.virtual_memory().total, ranks_per_machine()
@@ -139,7 +144,7 @@ class LoopDriver:
     ) -> tuple[Settings, Estimate | None]:
         if model is not None and given.leaves_layout_open:
             work = Workload(1, ASSUMED_LENGTH, world.size, _recomputes(model))
-            best = _choose(model, given, work, lambda settings: not settings.splits_model, world, device)
+            best = _choose(model, given, work, lambda settings: not _shares_more(settings, given), world, device)
             return best.settings, best
         if given.leaves_layout_open and world.size > 1:
             logger.warning("[colo] No model is prepared yet, so the layout is plain data parallel. Prepare it first.")
@@ -183,12 +188,12 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
         keeps_batches = False
 
     def allows(settings: Settings) -> bool:
-        splits_model = settings.splits_model
+        splits_weights = settings.tp > 1 or settings.pp > 1 or settings.zero > 0 or settings.ep != given.ep
         is_bold = (settings.pp > 1 and not given.pp_cuts) or settings.sequence_parallel != given.sequence_parallel
         return (
-            (is_elementwise or not (splits_model or settings.zero))
+            (is_elementwise or not splits_weights)
             and (is_plain_decoder or not is_bold)
-            and (keeps_batches or not splits_model)
+            and (keeps_batches or not _shares_more(settings, given))
         )
 
     return _choose(model, given, work, allows, world, device)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from colo_plugin.comm.dims import ZERO, ParallelDims, divisors, layout_problems
+from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims, divisors, layout_problems
 from colo_plugin.config import Settings
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.pipeline.partition import pipeline_problems
@@ -40,7 +40,8 @@ def _variants(
     if not given.leaves_layout_open:
         yield given
         return
-    sequence = [None, True] if given.sequence_parallel is None and degrees.tp > 1 else [given.sequence_parallel]
+    may_split_sequence = given.sequence_parallel is None and degrees.tp > 1 and degrees.cp == 1
+    sequence = [None, True] if may_split_sequence else [given.sequence_parallel]
     for sharded, splits_sequence in itertools.product(_zero(degrees, hardware), sequence):
         yield from _schedules(structure, replace(sharded, sequence_parallel=splits_sequence), hardware)
 
@@ -61,8 +62,9 @@ def _zero(degrees: Settings, hardware: Hardware) -> Iterator[Settings]:
     dims = ParallelDims.of(degrees, hardware.num_devices)
     highest = 2 if dims.pp > 1 else 3
     within_machine = hardware.per_machine // dims.stride(ZERO[-1])
-    can_be_hybrid = degrees.zero_shard_degree is None and 1 < within_machine < dims.dp and dims.dp % within_machine == 0
-    for zero_stage in range(degrees.zero, highest + 1) if dims.dp > 1 else [degrees.zero]:
+    averaged = dims.size(*GRADIENT)
+    can_be_hybrid = degrees.zero_shard_degree is None and within_machine in divisors(averaged)[1:-1]
+    for zero_stage in range(degrees.zero, highest + 1) if averaged > 1 else [degrees.zero]:
         yield replace(degrees, zero_stage=zero_stage)
         if can_be_hybrid and zero_stage >= 2:
             yield replace(degrees, zero_stage=zero_stage, zero_shard_degree=within_machine)
@@ -97,5 +99,6 @@ def estimate_layouts(structure: ModelStructure, given: Settings, work: Workload,
 
 def name_of(settings: Settings) -> str:
     section = settings.as_section()
-    shown = ("tp_degree", "pp_degree", "zero_stage", "zero_shard_degree", "placement", "schedule", "sequence_parallel")
+    shown: tuple[str, ...] = ("tp_degree", "pp_degree", "cp_degree", "ep_degree", "zero_stage", "zero_shard_degree")
+    shown += ("placement", "offload_activations", "schedule", "sequence_parallel")
     return ", ".join(f"{key}={section[key]}" for key in shown if key in section)
