@@ -9,8 +9,9 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
+from colo_plugin.comm.dims import EXPERT_GRADIENT, EXPERT_ZERO, GRADIENT, ZERO, ParallelDims
 from colo_plugin.config import Settings
+from colo_plugin.expert_parallel.plan import plan_expert_parallel
 from colo_plugin.params.spec import DTypes, ParamSpec
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.pipeline.partition import Partition, assign_buffers, assign_stages, partition_layers
@@ -52,17 +53,19 @@ def build_plan(
     tensor_parallel = tensor_parallel or plan_tensor_parallel(structure, dims.tp)
     partition = partition_layers(structure, settings)
     pp_stages = assign_stages(structure, partition, read_early)
-    job_zero_stage = settings.zero if dims.size(*ZERO) > 1 else 0
+    experts = plan_expert_parallel(structure, dims.ep)
     multiplying = {*structure.linears, *structure.embeddings}
     read_as_stored = {name for _, module, name in structure.uses if module not in multiplying}
 
     def specify(name: str, parameter: nn.Parameter) -> ParamSpec:
         # Norms and biases are too small to be worth moving, so they stay whole and on the device.
         is_small = parameter.dim() < 2
+        zero_axes, gradient_axes = (EXPERT_ZERO, EXPERT_GRADIENT) if parameter in experts else (ZERO, GRADIENT)
+        job_zero_stage = settings.zero if dims.size(*zero_axes) > 1 else 0
         zero_stage = min(job_zero_stage, 1) if is_small else job_zero_stage
-        shard_axes = ZERO if zero_stage else ()
+        shard_axes = zero_axes if zero_stage else ()
         is_paged = not is_small and (zero_stage == 3 or settings.offloads)
-        is_cast = is_paged and name not in read_as_stored
+        is_cast = is_paged and (name not in read_as_stored or (parameter in experts and parameter.dim() == 3))
         return ParamSpec(
             name=name,
             shape=parameter.shape,
@@ -74,7 +77,8 @@ def build_plan(
             zero_stage=zero_stage,
             is_paged=is_paged,
             shard_axes=shard_axes,
-            replicate_axes=tuple(axis for axis in GRADIENT if axis not in shard_axes),
+            replicate_axes=tuple(axis for axis in gradient_axes if axis not in shard_axes),
+            experts=experts.get(parameter),
         )
 
     specs = {name: specify(name, parameter) for name, parameter in structure.parameters.items()}

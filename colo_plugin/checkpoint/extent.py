@@ -32,14 +32,25 @@ class Extent(NamedTuple):
 
 
 def covers(shape: Sequence[int], extents: Iterable[Extent]) -> bool:
-    """Whether each block is there without a gap, and the blocks reach every index. Blocks cut at most one dim."""
+    """Whether each block is there without a gap, and the blocks reach every index. They cut dim 0 and one other."""
     ranges = defaultdict(list)
     for extent in extents:
         ranges[extent.block].append((extent.start, extent.stop))
     if not all(_reach(parts) == math.prod(map(span_length, block)) for block, parts in ranges.items()):
         return False
-    lengths = [_reach([span for block in ranges for span in block[dim]]) for dim in range(len(shape))]
-    return math.prod(shape) == 0 or (bool(ranges) and lengths == list(shape))
+    if math.prod(shape) == 0:
+        return True
+    if not ranges or not _spans_whole(shape, list(ranges)):
+        return False
+    # Experts are cut over ep along dim 0, and each rank's are then cut over tp.
+    by_rows = defaultdict(list)
+    for block in ranges:
+        by_rows[block[:1]].append(block[1:])
+    return all(_spans_whole(shape[1:], blocks) for blocks in by_rows.values())
+
+
+def _spans_whole(shape: Sequence[int], blocks: Sequence[tuple[Spans, ...]]) -> bool:
+    return all(_reach([span for block in blocks for span in block[dim]]) == size for dim, size in enumerate(shape))
 
 
 def _reach(spans: Iterable[tuple[int, int]]) -> int:

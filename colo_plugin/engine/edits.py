@@ -24,7 +24,7 @@ def check_edits(params: Sequence[ManagedParam], mesh: ParallelMesh) -> None:
     flags = mesh.world.all_reduce_max(mine, "the script's edits")
     unsure = []
     for index, param in enumerate(params):
-        if mesh.replica.size == 1 and param.spec.zero_stage == 0:
+        if mesh.replica.size == 1 and param.spec.zero_stage == 0 and not param.spec.experts:
             continue
         edited, not_edited, handled, not_handled = flags[4 * index : 4 * index + 4]
         if edited and not_edited:

@@ -23,7 +23,7 @@ def guard(structure: ModelStructure, params: Sequence[ManagedParam], engine: Eng
         if name in above_layers:
             patches.wrap(module, "_apply", partial(_refuse_conversion, params))
             patches.wrap(module, "zero_grad", partial(_zero_grad, engine))
-        if any(param.spec.split for param in params_of(module).values()):
+        if any(param.spec.is_split for param in params_of(module).values()):
             patches.on_undo(module.register_state_dict_post_hook(_show_whole_shapes).remove)
             patches.on_undo(module.register_load_state_dict_pre_hook(_show_own_shapes).remove)
 

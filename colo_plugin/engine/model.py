@@ -118,7 +118,7 @@ class ShardedModel:
     def holds_whole(self, param: ManagedParam) -> bool:
         """Whether every rank stores all of it."""
         dims = self.engine.mesh.dims
-        return not param.spec.split and dims.size("pp", *param.spec.storage_axes) == 1
+        return not param.spec.is_split and dims.size("pp", *param.spec.storage_axes) == 1
 
     def copy_of_whole(self, param: ManagedParam, device: torch.device) -> torch.Tensor:
         self.engine.device.synchronize()

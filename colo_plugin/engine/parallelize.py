@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from colo_plugin.comm.dims import GRADIENT
+from colo_plugin.comm.group import Group
 from colo_plugin.compiled.layers import ModelCompiler
 from colo_plugin.compiled.substitutes import Substitutes
 from colo_plugin.config import refuse
@@ -18,12 +20,15 @@ from colo_plugin.engine.guards import guard
 from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
+from colo_plugin.expert_parallel.layers import share_out_experts
+from colo_plugin.expert_parallel.plan import expert_problems
 from colo_plugin.ops.embedding import reader_of
 from colo_plugin.ops.fused.install import Fusions, start_kernels
 from colo_plugin.ops.logits import Head
 from colo_plugin.ops.loss_plan import LossPlan, plan_loss
 from colo_plugin.ops.tuning import tune_linears
-from colo_plugin.params.adoption import adopt, publish
+from colo_plugin.params.adoption import EXPERT_WEIGHTS, adopt, publish
+from colo_plugin.params.module_view import params_within
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Prober
@@ -33,7 +38,7 @@ from colo_plugin.pipeline.probe import cut_problems, read_before_layers
 from colo_plugin.plan import Plan, build_plan
 from colo_plugin.tensor_parallel.hooks import is_watched
 from colo_plugin.tensor_parallel.probe import Verdict, choose_modes
-from colo_plugin.tensor_parallel.region import Region, SplitLayers
+from colo_plugin.tensor_parallel.region import Mode, Region, SplitLayers
 from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel
 from colo_plugin.tensor_parallel.sequence_probe import find_runs
 from colo_plugin.tensor_parallel.watch import watch_hooks
@@ -46,8 +51,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     mesh, context, patches = engine.mesh, engine.context, Patches()
     prober = Prober(structure, context, mesh.world, engine.autocast_dtype)
 
-    refuse(pipeline_problems(structure, engine.settings))
-    refuse(["ep_degree is not available yet. Remove it."] * (engine.settings.ep > 1))
+    refuse(pipeline_problems(structure, engine.settings) + expert_problems(structure, mesh.ep.size))
     make_replicas_equal(structure.root, mesh.world)
     move_buffers(structure.root, context.device)
     plan = _make_plan(engine, prober)
@@ -55,10 +59,12 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     fuses = start_kernels(engine.settings, mesh.world, context.device)
     fusions = Fusions(structure.modules.values() if fuses else ())
 
-    params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches)
+    params = adopt(structure, plan.specs, context, engine.storage_of, reader_of, patches, mesh.ep)
     linears = tune_linears(structure, patches, partial(Head, plan=_plan_loss(engine, fuses)))
     units = _store_weights(plan, params, engine)
     structure.before_sharding(patches)
+    load = engine.statistics.expert_load
+    share_out_experts(structure, mesh.ep, partial(engine.store.meet, "ep"), context, load, patches)
     split = SplitLayers(plan.tensor_parallel, linears, context, patches)
     regions = split.regions
     if units or mesh.dims.size(*GRADIENT) > 1:
@@ -103,6 +109,8 @@ def _open_groups(plan: Plan, engine: Engine, num_elements: int) -> None:
     mesh, specs = engine.mesh, plan.specs.values()
     for axes in sorted({axes for spec in specs for axes in (spec.shard_axes, spec.replicate_axes)}):
         mesh.group(*axes)
+    if mesh.ep.size > 1:
+        mesh.group(*EXPERT_WEIGHTS)
     mesh.widen_windows(num_elements)
     for pp_stages in sorted({spec.pp_stages for spec in specs if len(spec.pp_stages) > 1}):
         mesh.across_stages(pp_stages)
@@ -128,7 +136,18 @@ def _probe_regions(plan: Plan, regions: list[Region], engine: Engine, prober: Pr
     if engine.mesh.tp.size == 1 or structure.sample is None:
         return Verdict({}, frozenset())
     stacks = _own_layers(plan, structure, engine.mesh.pp.index) if engine.pipeline else structure.stacks.values()
-    return choose_modes(regions, [layer for stack in stacks for layer in stack], prober)
+    verdict = choose_modes(regions, [layer for stack in stacks for layer in stack], prober)
+    return _agree_over_ep(verdict, [region for region in regions if region.module in structure.experts], engine.mesh.ep)
+
+
+def _agree_over_ep(verdict: Verdict, experts: list[Region], ep: Group) -> Verdict:
+    """Each ep rank has probed its own experts. Their results are added up, so all must be partial sums, or none."""
+    mine = [verdict.modes.get(region) == Mode.GATHERED for region in experts]
+    flags = ep.all_reduce_max(mine, "how the experts run over tp")
+    changed = [region for region, own, flag in zip(experts, mine, flags, strict=True) if flag and not own]
+    whole = {param for region in changed for param in params_within(region.module)}
+    modes = {**verdict.modes, **dict.fromkeys(changed, Mode.GATHERED)}
+    return replace(verdict, modes=modes, partial=verdict.partial - whole)
 
 
 def _probe_sequences(plan: Plan, regions: list[Region], engine: Engine, prober: Prober) -> Runs:

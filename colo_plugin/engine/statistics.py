@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from colo_plugin.comm.mesh import ParallelMesh
+from colo_plugin.expert_parallel.load import ExpertLoad
 from colo_plugin.memory.device import Device, Kind, Place
 
 REPORT_VERSION = 1
@@ -29,6 +30,7 @@ class Statistics:
         self.peak_host_bytes = 0
         self.timeline: list[dict[str, Any]] = []
         self.last_step: dict[str, Any] = {}
+        self.expert_load = ExpertLoad()
         self._num_steps = 0
         self._sampled = 0.0
         self.start_step()
@@ -94,6 +96,8 @@ class Statistics:
             "tp_rank": mesh.tp.index,
             "pp_rank": mesh.pp.index,
             "dp_rank": mesh.batch.index,
+            "cp_rank": mesh.cp.index,
+            "ep_rank": mesh.ep.index,
             "device_kind": self.device.name,
             "capacity_bytes": self.device.capacity if self.device.capacity < 2**62 else None,
             "peak_device_bytes": self.peak_device_bytes(),

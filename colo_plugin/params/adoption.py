@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from colo_plugin.comm.dims import Axes
+from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.heap import trim_heap
 from colo_plugin.params.module_view import ParameterView, Reader
@@ -26,6 +27,8 @@ from colo_plugin.tensor.on_disk import OnDisk
 from colo_plugin.tensor.share import Share
 from colo_plugin.tensor.transfer import drop_borrowed, take
 
+EXPERT_WEIGHTS: Axes = ("pp", "ep", "tp")  # together, these ranks hold one copy of the experts
+
 
 def adopt(
     structure: ModelStructure,
@@ -34,6 +37,7 @@ def adopt(
     storage_of: Callable[[ParamSpec], Storage | None],
     reader_of: Callable[[nn.Module], Reader],
     patches: Patches,
+    ep: Group | None = None,
 ) -> list[ManagedParam]:
     """One `ManagedParam` for each distinct parameter. No value moves yet."""
     owners: defaultdict[int, list[Owner]] = defaultdict(list)
@@ -41,7 +45,7 @@ def adopt(
         for attribute, parameter in module._parameters.items():
             owners[id(parameter)].append((module, attribute))
     params = {
-        id(parameter): ManagedParam(specs[name], parameter, owners[id(parameter)], context, storage_of(specs[name]))
+        id(parameter): ManagedParam(specs[name], parameter, owners[id(parameter)], context, storage_of(specs[name]), ep)
         for name, parameter in structure.parameters.items()
     }
     for module in structure.modules.values():
@@ -56,6 +60,8 @@ def share_of(param: ManagedParam, mesh: ParallelMesh, start: int, stop: int, sha
     has_stages = mesh.pp.size > 1
     if mesh.dims.size(*sharded_over) > 1:
         group, coordinates, slicing = mesh.world, mesh.coordinates, param.slicing
+    elif spec.experts:
+        group, coordinates, slicing = mesh.group(*EXPERT_WEIGHTS), {"pp": mesh.pp.index, "tp": mesh.tp.index}, None
     else:
         group = mesh.weights if has_stages or spec.split else mesh.group()
         coordinates = {"pp": mesh.pp.index, "tp": mesh.tp.index * (group.size > 1)}
@@ -78,7 +84,7 @@ def publish(param: ManagedParam, mesh: ParallelMesh) -> None:
     param.hooks = _take_hooks(public, "_backward_hooks")
     param.post_accumulate_hooks = _take_hooks(public, "_post_accumulate_grad_hooks")
     # Under a pipeline, a norm takes every stage, so the one that holds the weight must know when it is asked for.
-    if mesh.pp.size > 1 or spec.is_paged or spec.split:
+    if mesh.pp.size > 1 or spec.is_paged or spec.is_split:
         param.is_sharded = True
         _replace(public, _over_share(param, mesh))
     else:
@@ -87,7 +93,7 @@ def publish(param: ManagedParam, mesh: ParallelMesh) -> None:
         public.grad = None
         public.data = param.local()
         public.__class__ = whole_class(type(public))
-    if param.storage is not None and not spec.is_paged and not spec.split:
+    if param.storage is not None and not spec.is_paged and not spec.is_split:
         values = param.local() if param.is_sharded else public.detach()  # with the same count of edits
         param.leaf = torch.Tensor._make_subclass(Leaf, values, spec.is_trainable)
         param.version = param.leaf._version
@@ -134,7 +140,7 @@ def _link(parameter: torch.Tensor, param: ManagedParam) -> None:
 
 
 def _collect_gradient(reference: weakref.ref[ManagedParam], parameter: torch.Tensor) -> None:
-    """Take over a gradient that autograd itself delivered. Those are whole, and the same on every tp rank."""
+    """Take over a gradient that autograd itself delivered. Those are the same on every tp and ep rank."""
     param, grad = reference(), NATIVE["grad"].__get__(parameter)
     NATIVE["grad"].__set__(parameter, None)
     if param is None:
@@ -143,8 +149,10 @@ def _collect_gradient(reference: weakref.ref[ManagedParam], parameter: torch.Ten
         raise RuntimeError(f"{param.spec.name} got a gradient outside its pipeline stage. Use it in its own module.")
     param.follow_requires_grad()
     param.context.note_backward()
+    if param.spec.is_split and grad.shape != param.local_shape:
+        grad = take(grad, param.layout)
     if param.spec.split:
-        grad = drop_borrowed(grad if grad.shape == param.local_shape else take(grad, param.layout), param.layout)
+        grad = drop_borrowed(grad, param.tp_layout)
     param.add_gradient(grad, 1 / param.context.tp.size if param.is_partial else 1.0)
 
 

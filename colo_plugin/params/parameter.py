@@ -4,7 +4,7 @@ The same weight appears as up to four tensors:
 
     public     the script's own `Parameter`: a `ColoTensor` if it is split, offloaded or in a pipeline
     stored     this rank's share, in a flat chunk on the device or the host
-    local      this tp rank's block, whole over dp and on the device; if paged, only while its unit runs
+    local      this tp and ep rank's block, whole over dp and on the device; if paged, only while its unit runs
     read       what `module.weight` gives while the model runs: `local`, or a `Deferred` for what is not here
 """
 
@@ -15,17 +15,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from colo_plugin.comm.group import Group
 from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.public import LINK, NATIVE, Hooks
 from colo_plugin.params.spec import ParamSpec
-from colo_plugin.tensor.deferred import Deferred, refuse_edit
+from colo_plugin.tensor.deferred import Deferred, refuse_edit, unreadable
 from colo_plugin.tensor.layout import ProcessMesh, Replicate, TensorLayout
 from colo_plugin.tensor.transfer import drop_borrowed, take
 
@@ -97,6 +98,17 @@ class LocalView:
     is_zeroed: bool = False  # a bias that another rank adds to the sum
 
 
+def _layouts(spec: ParamSpec, tp: Group, ep: Group) -> tuple[TensorLayout, TensorLayout]:
+    """Of the whole, and of this rank's experts over tp. They are one for any other parameter."""
+    over_tp = spec.split or Replicate()
+    shape = tuple(replace(spec, split=None).local_shape(0, ep.index))
+    tp_layout = TensorLayout(shape, ProcessMesh(tp.ranks, ["tp"]), (over_tp,))
+    if spec.experts is None:
+        return tp_layout, tp_layout
+    grid = [[peer + rank - tp.ranks[tp.index] for rank in tp.ranks] for peer in ep.ranks]
+    return TensorLayout(tuple(spec.shape), ProcessMesh(grid, ["ep", "tp"]), (spec.experts, over_tp)), tp_layout
+
+
 class ManagedParam:
     """Binds a `ParamSpec` to this rank. `storage` is `None` on a pipeline stage that does not hold the parameter."""
 
@@ -107,6 +119,7 @@ class ManagedParam:
         owners: list[Owner],
         context: PassContext,
         storage: Storage | None,
+        ep: Group | None = None,
     ) -> None:
         self.spec = spec
         self.public: torch.Tensor = public
@@ -116,9 +129,10 @@ class ManagedParam:
         self.owners = owners  # more than one when tied
         self.context = context
         self.storage = storage
-        tp_mesh = ProcessMesh(context.tp.ranks, ["tp"])
-        self.layout = TensorLayout(tuple(spec.shape), tp_mesh, (spec.split or Replicate(),))
-        self.local_shape = spec.local_shape(context.tp.index)
+        self.ep = ep if ep and spec.experts else Group.alone()  # the ranks that share out its experts
+        self.layout, self.tp_layout = _layouts(spec, context.tp, self.ep)
+        self.local_shape = spec.local_shape(context.tp.index, self.ep.index)
+        self.shows_own_experts = False  # inside its module's forward
         # These two follow from how the block around it runs, which only a probe can tell.
         self.is_partial = False  # replicated, but each tp rank sees only a part of its gradient
         self.view: LocalView | None = None
@@ -142,7 +156,7 @@ class ManagedParam:
 
     @property
     def shape(self) -> torch.Size:
-        """As the script sees it: this rank's block under plain tensor parallelism, and otherwise the whole."""
+        """As the script sees it: this rank's block under plain tp or ep, and otherwise the whole."""
         return self.local_shape if self.storage is not None and not self.spec.is_paged else self.spec.shape
 
     @property
@@ -255,10 +269,15 @@ class ManagedParam:
 
     def add_gradient(self, grad: torch.Tensor, scale: float = 1.0) -> None:
         with self.gradient() as (buffer, is_garbage):
-            (buffer.zero_() if is_garbage else buffer).add_(grad, alpha=scale)
+            if is_garbage and self.spec.experts and grad.dtype != torch.float16:  # float16 might underflow
+                torch.mul(grad, scale, out=buffer)
+            else:
+                (buffer.zero_() if is_garbage else buffer).add_(grad, alpha=scale)
 
     def read(self) -> torch.Tensor:
         """What the model's own code gets: the whole value, unless its block runs locally."""
+        if self.spec.experts and self.storage is not None:
+            return self._read_experts()
         if self.view is not None:
             values = self.read_local()
             values = values if self.view.rows is None else values[self.view.rows]
@@ -270,6 +289,25 @@ class ManagedParam:
         assert self.leaf is not None
         return self.leaf.requires_grad_(self.requires_grad)
 
+    def _read_experts(self) -> torch.Tensor:
+        device = self.context.device
+        if not self.shows_own_experts:
+            message = (
+                f"ep_degree has shared out the experts of {self.spec.name}, so inside the model only their own forward "
+                "can read it. Read it between passes, with `colo_plugin.gathered(model)`, or remove ep_degree."
+            )
+            return unreadable(self.spec.shape, self.dtype, device, message)
+        # Autocast leaves grouped products alone, and a GPU has no grouped kernel for float32.
+        is_cast = len(self.spec.shape) == 3 and self.dtype == torch.float32 and torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if is_cast else self.dtype
+        if self.spec.split and self.view is None:
+            whole = Deferred(self.tp_layout.shape, dtype, device, cache(lambda: self._gather_over_tp().to(dtype)))
+            return ReadParam.apply(self.anchor, self, whole, True)
+        if is_cast:
+            cast = Deferred(self.local_shape, dtype, device, partial(self.local_as, dtype))
+            return ReadParam.apply(self.anchor, self, cast, False)
+        return self.read_local() * 0 if self.view and self.view.is_zeroed else self.read_local()
+
     def read_deferred(self, kind: type[Deferred] = Deferred) -> torch.Tensor:
         """The whole value, fetched only if an operation needs it. Much code asks for the dtype or shape alone."""
         produce = cache(self._gather_over_tp) if self.spec.split and self.storage is not None else self.local
@@ -278,7 +316,7 @@ class ManagedParam:
 
     def _gather_over_tp(self) -> torch.Tensor:
         self.num_whole_reads += 1
-        return self.context.redistribute(self.local(), self.layout, self.layout.replicated())
+        return self.context.redistribute(self.local(), self.tp_layout, self.tp_layout.replicated())
 
     def read_local(self) -> torch.Tensor:
         assert self.storage is not None
@@ -324,7 +362,10 @@ class ReadParam(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
         (param,) = ctx.params
         if param.context.wants_weight_gradients():
-            param.add_gradient(drop_borrowed(take(grad, param.layout), param.layout) if ctx.is_gathered else grad)
+            if ctx.is_gathered:
+                grad = drop_borrowed(take(grad, param.tp_layout), param.tp_layout)
+            # An expert's gradient is a sum over the ep ranks' tokens, which no reduction will average.
+            param.add_gradient(grad, 1 / param.ep.size)
         return None, None, None, None
 
 

@@ -42,17 +42,26 @@ class ParamSpec:
     is_paged: bool  # whole on the device only while its unit runs
     shard_axes: Axes  # its gradient is reduce-scattered over these, and its optimizer state sharded
     replicate_axes: Axes  # and then all-reduced over these
+    experts: Shard | None = None  # its first dim over ep, with each rank's span spelled out
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a rank computes with a block of it only."""
+        return self.split is not None or self.experts is not None
 
     @property
     def storage_axes(self) -> Axes:
         """Over these, the weights themselves are sharded."""
         return self.shard_axes if self.zero_stage == 3 else ()
 
-    def local_shape(self, tp_index: int) -> torch.Size:
-        if self.split is None or self.split.spans is None:
+    def local_shape(self, tp_index: int, ep_index: int = 0) -> torch.Size:
+        """The first ep rank holds the most experts."""
+        if not self.is_split:
             return self.shape
         shape = list(self.shape)
-        shape[self.split.dim] = span_length(self.split.spans[tp_index])
+        for cut, index in ((self.split, tp_index), (self.experts, ep_index)):
+            if cut is not None and cut.spans is not None:
+                shape[cut.dim] = span_length(cut.spans[index])
         return torch.Size(shape)
 
     def is_owner(self, coordinates: Mapping[str, int], sharded_over: Axes) -> bool:

@@ -35,7 +35,7 @@ class Chunk:
         self.spec = spec
         self.params = params
         self.is_tied = any(len(param.owners) > 1 for param in params)
-        self.layout = FlatLayout(spec, length, mesh.tp.index, group.index)
+        self.layout = FlatLayout(spec, length, mesh.tp.index, group.index, mesh.ep.index)
         self.weights = ParamShard(spec.common, self.layout, group, device, place)
         self.gradient = GradBucket(params, self.layout, mesh, device, place, offloads, partial(evict_gradient, self))
         self.optimizer = OptimizerShard(params, self.weights, device)

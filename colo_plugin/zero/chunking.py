@@ -26,7 +26,7 @@ def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class ChunkSpec:
-    """The parameters of one unit that agree in everything but name, shape and tp split."""
+    """The parameters of one unit that agree in everything but name, shape and split."""
 
     members: tuple[ParamSpec, ...]
     num_shards: int
@@ -36,9 +36,11 @@ class ChunkSpec:
         """Read only what the members agree in."""
         return self.members[0]
 
-    def length(self, tp_indices: Iterable[int]) -> int:
+    def length(self, tp_indices: Iterable[int], ep_index: int = 0) -> int:
         """In elements, with padding: long enough for any of these tp ranks."""
-        longest = max(sum(_aligned(spec.local_shape(index).numel()) for spec in self.members) for index in tp_indices)
+        longest = max(
+            sum(_aligned(spec.local_shape(index, ep_index).numel()) for spec in self.members) for index in tp_indices
+        )
         return _aligned(max(longest, 1), ALIGNMENT * self.num_shards)
 
     def footprint(self, length: int) -> Footprint:
@@ -70,7 +72,7 @@ def slicings(specs: Iterable[ParamSpec], dims: ParallelDims, placement: str | No
     """By name. Two parameters with equal values, of any models, give each rank the same elements of their shards."""
     found: dict[str, Hashable] = {}
     for chunk in group_into_chunks(specs, dims):
-        members = tuple((member.shape, member.split) for member in chunk.members)
+        members = tuple((member.shape, member.split, member.experts) for member in chunk.members)
         found |= {member.name: (dims, placement, members, index) for index, member in enumerate(chunk.members)}
     return found
 
@@ -87,9 +89,9 @@ class Overlap:
 class FlatLayout:
     """One rank's map of a chunk. Its weights, gradient and optimizer state all follow it."""
 
-    def __init__(self, spec: ChunkSpec, length: int, tp_index: int, shard_index: int) -> None:
+    def __init__(self, spec: ChunkSpec, length: int, tp_index: int, shard_index: int, ep_index: int = 0) -> None:
         self.length = length
-        self.shapes = {member.name: member.local_shape(tp_index) for member in spec.members}
+        self.shapes = {member.name: member.local_shape(tp_index, ep_index) for member in spec.members}
         sizes = (_aligned(shape.numel()) for shape in self.shapes.values())
         self.offsets = dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
         self._strides = {name: _contiguous_strides(shape) for name, shape in self.shapes.items()}

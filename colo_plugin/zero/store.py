@@ -89,7 +89,8 @@ class ParamStore:
         """Move one model's weights into chunks, one at a time. Returns its paged units by name."""
         tp = self.mesh.tp
         # Under `auto` the tp ranks must evict alike, so their chunks are equally long.
-        sized = [(spec, spec.length(range(tp.size) if self._pager.auto else [tp.index])) for spec in specs]
+        tp_indices = range(tp.size) if self._pager.auto else [tp.index]
+        sized = [(spec, spec.length(tp_indices, self.mesh.ep.index)) for spec in specs]
         require_room_to_load(sized, self.device, self.offloads)
         if self.offloads:
             require_room_on_host([*_sized(self._chunks), *sized], self.device, self.placement, with_adam=False)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils import output_capturing
 
 from colo_plugin.config import Settings
+from colo_plugin.expert_parallel.plan import expert_problems
 from colo_plugin.hf.models import weight_adapters
 from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.families import styles_for
@@ -119,6 +120,7 @@ def _turn_off_cache(model: nn.Module, patches: Patches) -> None:
 def model_problems(model: nn.Module, settings: Settings) -> list[str]:
     inner, structure = pretrained_within(model), describe(model, settings)
     problems = pipeline_problems(structure, settings) + prompt_problems(model, settings)
+    problems += expert_problems(structure, settings.ep)
     is_packed = any(not p.is_floating_point() or p.itemsize < 2 for p in model.parameters() if p.dim() > 1)
     if getattr(inner, "hf_quantizer", None) or getattr(inner, "is_quantized", False) or is_packed:
         problems.append("A quantized model cannot be sharded. Load it in bf16, and use placement='auto' to fit it.")

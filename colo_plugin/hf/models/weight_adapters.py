@@ -1,7 +1,7 @@
 """LoRA on a parameter and not a layer: peft's `target_parameters`, which is how it adapts stacked experts.
 
 peft adds the update through torch's `parametrize`, which takes the parameter out of its module for each call, and
-needs it whole. Here the update is added to whatever the module reads: under tp, to this rank's features only.
+needs it whole. Here the update is added to whatever the module reads: this rank's features and experts only.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from colo_plugin.comm.group import world_rank
+from colo_plugin.expert_parallel.layers import own_experts_only
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
@@ -83,7 +85,7 @@ class _Adapted:
         return is_paged and torch.is_grad_enabled() and not is_recomputed
 
     def _run(self, active: Active, forward: Forward, /, *args: Any) -> Any:
-        with Patches() as patches:
+        with Patches() as patches, own_experts_only(self.base):  # recomputation may begin here
             for wrapper, adapter in active:
                 patches.set(self.base, wrapper.parameter_name, self._updated(wrapper, adapter))
             return forward(*args)
@@ -101,9 +103,12 @@ class _Adapted:
 
     def _own_part(self, factor: torch.Tensor, param: ManagedParam, dims: tuple[int, int]) -> torch.Tensor:
         """`factor` has these `dims` in common with the weight. Split experts' adapters are summed over tp."""
+        if param.spec.experts:
+            ((start, stop),) = param.layout.block(world_rank())[0]
+            factor = factor[start:stop]
         experts = [p for p in params_of(self.base).values() if p.spec.split and len(p.spec.shape) == 3]
         if experts and experts[0].view is None:
             return ScaleGradient.apply(factor, 1 / param.context.tp.size)
         if param.view and param.spec.split and param.spec.split.dim in dims:
-            return take(factor, TensorLayout(tuple(factor.shape), param.layout.mesh, (param.spec.split,)))
+            return take(factor, TensorLayout(tuple(factor.shape), param.tp_layout.mesh, (param.spec.split,)))
         return factor * 0 if param.view and param.view.is_zeroed else factor
