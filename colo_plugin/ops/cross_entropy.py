@@ -1,9 +1,10 @@
-"""The head and the cross-entropy as one operation, a block of this rank's vocabulary at a time."""
+"""The head and the cross-entropy as one operation, a tile of rows and a block of the vocabulary at a time."""
 
 from __future__ import annotations
 
 import weakref
 from contextlib import nullcontext
+from itertools import product
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -85,12 +86,18 @@ class _Kept:
     alive: ClassVar[weakref.WeakSet[_Kept]] = weakref.WeakSet()
 
     def __init__(self) -> None:
-        self.blocks: dict[int, torch.Tensor] = {}
+        self.blocks: dict[tuple[int, int], torch.Tensor] = {}  # by the first row and column
         self.alive.add(self)
 
     @classmethod
     def count(cls) -> int:
         return sum(block.numel() for kept in cls.alive for block in kept.blocks.values())
+
+
+def _tiles(num_rows: int, plan: LossPlan) -> list[slice]:
+    """With no rows there is still one, which writes a gradient of zeros."""
+    height = plan.height(num_rows)
+    return [slice(start, start + height) for start in range(0, max(num_rows, 1), height)]
 
 
 def _blocks(num_rows: int, vocabulary: int, plan: LossPlan) -> list[slice]:
@@ -103,7 +110,8 @@ def _reserve(param: ManagedParam, hidden: torch.Tensor, plan: LossPlan, num_kept
     assert param.storage is not None
     vocabulary = param.local_shape[0]
     kept = num_kept * hidden.itemsize
-    param.storage.reserve(plan.working_bytes(len(hidden), vocabulary, hidden.itemsize) + kept + 8 * hidden.numel())
+    gradient = 4 * hidden.shape[1] * (len(hidden) + plan.height(len(hidden)))
+    param.storage.reserve(plan.working_bytes(len(hidden), vocabulary, hidden.itemsize) + kept + gradient)
 
 
 def _raw_logits(hidden: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, block: slice) -> torch.Tensor:
@@ -143,13 +151,14 @@ class _CrossEntropy(torch.autograd.Function):
         log_sum, picked = totals[tp.index if param.spec.split else 0]
         log_sum.fill_(-torch.inf)
         score = _SCORE if plan.is_compiled else _score
-        for block in _blocks(len(hidden), len(matrix), plan):
-            raw = _raw_logits(hidden, matrix, bias, block)
-            block_sum, block_picked = score(raw, columns - block.start, *ctx.factors)
-            torch.logaddexp(log_sum, block_sum, out=log_sum)
-            picked += block_picked
-            if len(hidden) * block.stop <= room:
-                ctx.kept.blocks[block.start] = raw
+        for tile, block in product(_tiles(len(hidden), plan), _blocks(len(hidden), len(matrix), plan)):
+            raw = _raw_logits(hidden[tile], matrix, bias, block)
+            block_sum, block_picked = score(raw, columns[tile] - block.start, *ctx.factors)
+            torch.logaddexp(log_sum[tile], block_sum, out=log_sum[tile])
+            picked[tile].add_(block_picked)
+            room -= raw.numel()
+            if room >= 0:
+                ctx.kept.blocks[tile.start, block.start] = raw
             del raw
         if param.spec.split:
             tp.all_gather(totals.view(-1)).wait()
@@ -165,23 +174,32 @@ class _CrossEntropy(torch.autograd.Function):
         matrix = param.local_as(hidden.dtype)
         _reserve(param, hidden, ctx.plan, num_kept=0)
         grad = grad.unsqueeze(1).contiguous()
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_bias = None if bias is None else torch.zeros_like(bias)
+        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         slope_of = _SLOPE if ctx.plan.is_compiled else _slope
 
-        def run_block(block: slice, buffer: torch.Tensor | None = None, is_garbage: bool = False) -> None:
-            raw = ctx.kept.blocks.pop(block.start, None)
-            raw = _raw_logits(hidden, matrix, bias, block) if raw is None else raw
-            slope = slope_of(raw, columns - block.start, log_sum, grad, *ctx.factors)
-            del raw
-            add_product(grad_hidden, False, slope, matrix[block])
-            if buffer is not None:
-                add_product(buffer[block], is_garbage, slope.T, hidden)
-            if grad_bias is not None:
-                grad_bias[block] = slope.sum(0)
+        def run_tile(tile: slice, buffer: torch.Tensor | None = None, is_garbage: bool = False) -> torch.Tensor:
+            rows = hidden[tile]
+            grad_rows = torch.zeros_like(rows, dtype=torch.float32)
+            for block in _blocks(len(hidden), len(matrix), ctx.plan):
+                raw = ctx.kept.blocks.pop((tile.start, block.start), None)
+                raw = _raw_logits(rows, matrix, bias, block) if raw is None else raw
+                slope = slope_of(raw, columns[tile] - block.start, log_sum[tile], grad[tile], *ctx.factors)
+                del raw
+                add_product(grad_rows, False, slope, matrix[block])
+                if buffer is not None:
+                    add_product(buffer[block], is_garbage and not tile.start, slope.T, rows)
+                if grad_bias is not None:
+                    grad_bias[block] += slope.sum(0)
+                del slope
+            return grad_rows
 
+        tiles = _tiles(len(hidden), ctx.plan)
         # Postponing this weight gradient would mean keeping the logits, so it never waits.
         with param.gradient() if learns else nullcontext(()) as destination:
-            for block in _blocks(len(hidden), len(matrix), ctx.plan):
-                run_block(block, *destination)
-        return grad_hidden.to(hidden.dtype), None, grad_bias, None, None, None, None
+            if len(tiles) == 1:
+                grad_hidden = run_tile(tiles[0], *destination).to(hidden.dtype)
+            else:
+                grad_hidden = torch.empty_like(hidden)
+                for tile in tiles:
+                    grad_hidden[tile] = run_tile(tile, *destination)
+        return grad_hidden, None, grad_bias, None, None, None, None

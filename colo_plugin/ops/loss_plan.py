@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 SMALLEST_BLOCK = 2048  # narrower matmuls waste a GPU
+LONGEST_TILE = 2**14  # rows; with more, even the narrowest block would grow with them
 _BLOCK_ELEMENTS = 2**22
 _KEPT_ELEMENTS = 2**26
 
@@ -17,9 +18,14 @@ class LossPlan:
     kept_elements: int  # by all the losses that await their backward. Backward computes the rest again.
     is_compiled: bool
 
+    def height(self, num_rows: int) -> int:
+        """Of a tile of the rows."""
+        num_tiles = -(-num_rows // LONGEST_TILE)
+        return -(-num_rows // num_tiles) if num_tiles else 1
+
     def width(self, num_rows: int) -> int:
         """Of a block of the vocabulary. Tensor cores want it aligned."""
-        return max(self.block_elements // max(num_rows, 1) // 256 * 256, SMALLEST_BLOCK)
+        return max(self.block_elements // self.height(num_rows) // 256 * 256, SMALLEST_BLOCK)
 
     def num_kept(self, num_logits: int) -> int:
         """At most: whole blocks are kept."""
@@ -27,7 +33,7 @@ class LossPlan:
 
     def working_bytes(self, num_rows: int, vocabulary: int, itemsize: int) -> int:
         """For one block, beside the logits that are kept."""
-        block = num_rows * min(self.width(num_rows), vocabulary)
+        block = self.height(num_rows) * min(self.width(num_rows), vocabulary)
         return block * (2 * itemsize if self.is_compiled else itemsize + 12)
 
 
