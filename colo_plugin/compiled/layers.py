@@ -161,6 +161,8 @@ class _Layer:
 
     def _run_compiled(self, backend: Backend, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, compiler = self.module, self.compiler
+        if compiler.context.tokens:
+            raise Untraceable("cp_degree splits its tokens")
         if not compiler.are_hooks_known and not is_in_autograd():
             compiler.find_hooks()
         if self.hooks.is_watched:

@@ -27,7 +27,7 @@ from colo_plugin.engine.model import ShardedModel
 from colo_plugin.engine.parallelize import parallelize
 from colo_plugin.hf.accelerator import ddp
 from colo_plugin.hf.devices import gpu_problems
-from colo_plugin.hf.models import methods
+from colo_plugin.hf.models import attention, methods
 from colo_plugin.hf.models.structure import describe, model_problems, pretrained_within
 from colo_plugin.hf.options import ColoPlugin
 from colo_plugin.hf.sharing import HOLDER, SharedEngine, holders_within
@@ -165,6 +165,7 @@ class Session:
             sharded = parallelize(describe(model, self.settings), shared.engine)
             shared.add(sharded)
             methods.install(sharded, pretrained_within(model))
+            attention.install(sharded)
             allow_copies(sharded)
         if model not in self.models:
             refuse(["This module is a part of a sharded model. Pass the whole model, or gather_model it first."])

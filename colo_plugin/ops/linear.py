@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from colo_plugin.ops.entry import Entry, entry_of
+from colo_plugin.ops.tokens.shard import TokenShard, on_own_tokens
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.structure import is_transposed
 
@@ -62,6 +63,8 @@ class LocalLinear:
         return bias if self.adds_bias else bias * 0
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        if isinstance(input, TokenShard):
+            return on_own_tokens(self, input)
         if self.param.storage is None:
             filler = self.param.context.note_absent(self.param.spec.name)
             width = self.param.spec.shape[1 if self.is_transposed else 0]

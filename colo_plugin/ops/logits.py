@@ -18,6 +18,7 @@ from colo_plugin.ops.cross_entropy import Scaling, fused_cross_entropy
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
 from colo_plugin.ops.loss_plan import SMALLEST_PLAN, LossPlan
 from colo_plugin.ops.mappings import CopyToTPRegion, GatherFromTPRegion, last_dim_layout
+from colo_plugin.ops.tokens.shard import TokenShard, on_own_tokens, whole_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
@@ -53,6 +54,8 @@ class Head:
         return _Expression(self, hidden, (), hidden.dtype, value, Scaling()).as_tensor()
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        if isinstance(hidden, TokenShard):
+            return on_own_tokens(self.logits, hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             if self.param.spec.split is None or self.param.storage is None:
                 return self.linear(hidden)
@@ -171,18 +174,18 @@ class LazyLogits(Deferred):
         with torch._C.DisableTorchFunctionSubclass():
             if operation_name(func) in _NEEDS_NO_VALUES:
                 return func(*args, **kwargs)
-            expression = args[0].expression if args and isinstance(args[0], LazyLogits) else None
-            # Logits that were read may have been changed in place, so from then on only they count.
-            # A custom autograd function runs with no graph, and its result must be real to get its own.
-            if (
-                expression
-                and not (expression.value.was_read or expression.value.is_stale)
-                and expression.value.grad_enabled == torch.is_grad_enabled()
-            ):
-                if func is functional.cross_entropy and _can_fuse(expression, args[1], kwargs):
-                    return _loss(expression, args[1], kwargs["ignore_index"], kwargs["reduction"])
-                if extended := expression.extend(func, args[1:], kwargs):
-                    return extended.as_tensor()
+        expression = args[0].expression if args and isinstance(args[0], LazyLogits) else None
+        # Logits that were read may have been changed in place, so from then on only they count.
+        # A custom autograd function runs with no graph, and its result must be real to get its own.
+        if (
+            expression
+            and not (expression.value.was_read or expression.value.is_stale)
+            and expression.value.grad_enabled == torch.is_grad_enabled()
+        ):
+            if func is functional.cross_entropy and _can_fuse(expression, args[1], kwargs):
+                return _loss(expression, args[1], kwargs["ignore_index"], kwargs["reduction"])
+            if extended := expression.extend(func, args[1:], kwargs):
+                return extended.as_tensor()
         args, kwargs = tree_map_only(LazyLogits, _materialize, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -200,6 +203,8 @@ def _can_fuse(expression: _Expression, target: torch.Tensor, options: dict[str, 
 
 def _loss(expression: _Expression, target: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
     head, hidden = expression.head, expression.hidden
+    if isinstance(hidden, TokenShard):
+        return _loss_of_split_rows(expression, target, ignore_index, reduction)
     is_labelled = target != ignore_index
     rows = _rows_to_score(is_labelled, expression.most_labels)
     if rows is not None:
@@ -213,6 +218,22 @@ def _loss(expression: _Expression, target: torch.Tensor, ignore_index: int, redu
         losses = losses.sum()
     elif rows is not None:
         losses = losses.new_zeros(len(target)).index_copy(0, rows, losses)
+    return losses if torch.is_autocast_enabled(target.device.type) else losses.to(expression.dtype)
+
+
+def _loss_of_split_rows(
+    expression: _Expression, target: torch.Tensor, ignore_index: int, reduction: str
+) -> torch.Tensor:
+    """Each cp rank scores its own tokens. The host has counted only the whole rows' labels."""
+    is_full = expression.most_labels is not None and expression.most_labels >= len(target)
+
+    def score(hidden: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        own = replace(expression, hidden=hidden, dtype=torch.float32, most_labels=len(target) if is_full else None)
+        return _loss(own, target, ignore_index, "none")
+
+    losses = on_own_tokens(score, expression.hidden, target)
+    if reduction != "none":
+        losses = losses.sum() / ((target != ignore_index).sum().clamp(min=1) if reduction == "mean" else 1)
     return losses if torch.is_autocast_enabled(target.device.type) else losses.to(expression.dtype)
 
 
@@ -247,7 +268,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
-        hidden = ctx.expression.hidden.detach().requires_grad_()
+        hidden = whole_of(ctx.expression.hidden).detach().requires_grad_()
         with torch.enable_grad():
             logits = ctx.expression.head.logits(hidden)
             for transform in ctx.expression.transforms:

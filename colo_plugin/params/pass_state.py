@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.params.token_group import TokenGroup
 from colo_plugin.tensor.layout import TensorLayout
 from colo_plugin.tensor.transfer import transfer
 
@@ -40,6 +41,7 @@ class PassState:
     on_absent: Callable[[str], None] | None = None  # told the name of each such weight that is used
     is_probing: bool = False  # frozen weights join the graph too, so that it can be inspected
     is_dry: bool = False  # tensor-parallel collectives are skipped, so a crash on one rank strands no other
+    splits_tokens: bool = False  # under cp, in a call that runs the layers and not the embedding alone
     keeps_whole_rows: bool = False  # under cp, as generation does
     upcasts: bool = False  # half-precision weights read as float32
 
@@ -60,6 +62,7 @@ class PassContext:
         self.tp = tp
         self.device = device
         self.on_bare_backward: Callable[[], None] = lambda: None
+        self.tokens: TokenGroup | None = None  # under cp, once a model is sharded
         self._state = PassState()
         self._overlapped: list[WeightGradient] = []  # to run while the next reduction is in flight
         self._cast: _Cast | None = None

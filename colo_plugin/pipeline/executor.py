@@ -197,9 +197,7 @@ class _Step:
             incoming = open_payload(self._take(Message(virtual_stage - 1, virtual_stage, microbatch)))
         self.inputs[virtual_stage, microbatch] = with_gradients(incoming)
         num_passes = len(incoming) if virtual_stage else self.executor.num_passes
-        run = StageRun(
-            virtual_stage, incoming, num_passes, peers=None if microbatch else [mesh.tp, mesh.cp, mesh.batch]
-        )
+        run = StageRun(virtual_stage, incoming, num_passes, peers=None if microbatch else [mesh.stage, mesh.batch])
         self.trails.append(run.trail)
         loss = self.stages.call(run, lambda: self.microbatches.loss(microbatch))
         if self.stages.is_last(run):

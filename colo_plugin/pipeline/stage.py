@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.comm.group import CommunicationError, Group
 from colo_plugin.config import Refusal
+from colo_plugin.ops.tokens.shard import from_locals, to_locals
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
@@ -251,7 +252,11 @@ class Stages:
         recorded = {key: list(values) for key, values in structure.recorded().items()}
         if recorded.get("hidden_states") == []:  # the hook that adds the first one runs after this
             recorded["hidden_states"] = [args[0]]
-        run.outgoing.append({"output": output, "recorded": recorded, "fingerprint": run.fingerprint})
+        (own_output, own_recorded), layouts = zip(to_locals(output), to_locals(recorded), strict=True)
+        plain_layouts = [[each and tuple(each) for each in part] for part in layouts]
+        run.outgoing.append(
+            {"output": own_output, "recorded": own_recorded, "layouts": plain_layouts, "fingerprint": run.fingerprint}
+        )
         if run.peers is not None:
             run.trail.is_hooked |= self.is_watched(m for index in own for m in structure.layers[index].modules())
             if structure.root._forward_hooks and self.is_watched([structure.root]):
@@ -272,17 +277,22 @@ class Stages:
                 "model runs its layers more than once. A pipeline needs the same number of passes each time."
             )
         boundary = run.incoming[run.num_started - 1]
+        output_layouts, recorded_layouts = boundary["layouts"]  # under cp, of the tokens
+        group = self.context.tokens
         if not is_boundary:
             is_traced = self.is_last(run) and not self.context.state.is_probing
             if run.blank is None:
                 run.blank = tree_map_only(torch.Tensor, blank_like, boundary["output"])
-            return _each_tensor(lambda tensor: poison(tensor, index, is_traced), run.blank)
+            blank = _each_tensor(lambda tensor: poison(tensor, index, is_traced), run.blank)
+            return from_locals(blank, output_layouts, group)
         run.blank = None
+        recorded = from_locals(boundary["recorded"], recorded_layouts, group)
         for key, values in structure.recorded().items():
-            values[:] = boundary["recorded"][key]
+            values[:] = recorded[key]
         if run.fingerprint is not None:
             self.mismatches.append(run.fingerprint != boundary["fingerprint"])
-        return tree_map_only(torch.Tensor, torch.clone, boundary["output"])  # the model may change it in place
+        output = tree_map_only(torch.Tensor, torch.clone, boundary["output"])  # the model may change it in place
+        return from_locals(output, output_layouts, group)
 
     def _run_own(self, run: StageRun, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self.context.state.is_probing or run.leaves_probed_path):

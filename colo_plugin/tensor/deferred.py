@@ -145,4 +145,4 @@ def unreadable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, m
 
 
 def realize(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.produce() if isinstance(tensor, Deferred) else tensor
+    return realize(tensor.produce()) if isinstance(tensor, Deferred) else tensor

@@ -20,6 +20,7 @@ from colo_plugin.ops.entry import enter, entry_of
 from colo_plugin.ops.linear import LocalLinear, compute_dtype
 from colo_plugin.ops.mappings import GatherFromTPRegion, ReduceFromTPRegion, ScatterToTPRegion, last_dim_layout
 from colo_plugin.ops.sequence import ReduceScatterToSequenceRegion
+from colo_plugin.ops.tokens.shard import on_own_tokens
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import LocalView, ManagedParam
 from colo_plugin.params.pass_state import PassContext
@@ -67,6 +68,14 @@ def _is_here(module: nn.Module) -> bool:
 
 def never() -> bool:
     return False
+
+
+def _enter(x: torch.Tensor, context: PassContext) -> torch.Tensor:
+    return on_own_tokens(lambda x: enter(x, context), x)
+
+
+def _reduce(x: torch.Tensor, context: PassContext) -> torch.Tensor:
+    return on_own_tokens(lambda x: ReduceFromTPRegion.apply(x, context), x)
 
 
 def _was_gathered(x: torch.Tensor) -> bool:
@@ -129,10 +138,10 @@ class SplitLinear:
 
     def _gathered(self, forward: Forward, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.projection.is_row:
-            output = forward(ScatterToTPRegion.apply(x, self.layout(x), self.context), *args, **kwargs)
-            return ReduceFromTPRegion.apply(output, self.context)
-        output = forward(enter(x, self.context), *args, **kwargs)
-        return GatherFromTPRegion.apply(output, self.layout(x), self.context)
+            x = on_own_tokens(lambda x: ScatterToTPRegion.apply(x, self.layout(x), self.context), x)
+            return _reduce(forward(x, *args, **kwargs), self.context)
+        output = forward(_enter(x, self.context), *args, **kwargs)
+        return on_own_tokens(lambda y: GatherFromTPRegion.apply(y, self.layout(y), self.context), output)
 
 
 class Region:
@@ -194,7 +203,7 @@ class Region:
         if type(value) is tuple:
             return tuple(map(self.enter, value))
         is_outside = isinstance(value, torch.Tensor) and value.requires_grad and not _was_gathered(value)
-        return enter(value, self.context) if is_outside else value
+        return _enter(value, self.context) if is_outside else value
 
 
 class ExpertsRegion(Region):
@@ -285,7 +294,7 @@ class LinearRegion(Region):
         if self.rng:
             self.rng.end()
         if not self.scatters_sequence():
-            return ReduceFromTPRegion.apply(output, self.context)
+            return _reduce(output, self.context)
         if self.rng:  # a dropout after the row now sees a shard too
             self.rng.branch(self.context.tp.index)
         return ReduceScatterToSequenceRegion.apply(output, self.context)

@@ -56,7 +56,13 @@ def announce(session: Session, model: nn.Module, args: Any, global_batch: int) -
         ),
     ]
     if degree := layout["zero_shard_degree"]:
-        rows.append(("Hybrid sharding", f"{layout['dp_degree'] // degree} replicas, each sharded over {degree} ranks"))
+        rows.append(("Hybrid sharding", f"{engine.mesh.dims.dp_replicate} replicas, each sharded over {degree} ranks"))
+    if (cp := session.settings.cp) > 1:
+        rows.append(("Context parallelism", f"each row's tokens are split over {cp} ranks"))
+    if (ep := session.settings.ep) > 1:
+        rows.append(("Expert parallelism", f"each layer's experts are shared out over {ep} ranks"))
+    if session.settings.offload_activations:
+        rows.append(("Activations", "the inputs of checkpointed layers wait in host memory"))
     if sharded.fused:
         rows.append(("Fused kernels", ", ".join(f"{count} x {name}" for name, count in sharded.fused.items())))
     if session.settings.tp > 1:

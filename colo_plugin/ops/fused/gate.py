@@ -19,6 +19,7 @@ from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import Witness
 from colo_plugin.ops.linear import as_rows
+from colo_plugin.ops.tokens.shard import TokenShard, on_own_tokens
 from colo_plugin.params.slots import Forward
 
 aten = torch.ops.aten
@@ -75,8 +76,9 @@ class _Pending:
 
     def __mul__(self, up: Any) -> torch.Tensor:
         gate = self.gate
-        if type(up) is type(gate) is torch.Tensor and up.shape == gate.shape and up.dtype == gate.dtype:
-            return _Gated.apply(gate, up, self.activation)
+        is_plain = type(up) is type(gate) and type(gate) in (torch.Tensor, TokenShard)
+        if is_plain and up.shape == gate.shape and up.dtype == gate.dtype:
+            return on_own_tokens(lambda gate, up: _Gated.apply(gate, up, self.activation), gate, up)
         return _activate(self.activation, gate) * up
 
     __rmul__ = __mul__

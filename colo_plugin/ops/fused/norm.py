@@ -14,6 +14,7 @@ from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import ResultDtypes, Witness
 from colo_plugin.ops.linear import as_rows
+from colo_plugin.ops.tokens.shard import TokenShard, on_own_tokens
 
 _WIDTH = 24  # at which a norm with no weight is probed
 
@@ -132,6 +133,8 @@ class FusedNorm:
         module = self.module
         formula, name, width, dtypes = self.match
         x = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(x, TokenShard) and self.witness.holds():
+            return on_own_tokens(self, x)
         # The module's own result would keep a transposed input's strides, on which a later view may rely.
         if type(x) is torch.Tensor and x.dim() and x.stride(-1) == 1 and self.witness.holds():
             weight = getattr(module, name) if name else None

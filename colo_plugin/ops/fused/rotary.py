@@ -20,6 +20,7 @@ from colo_plugin.ops.compiled import Kernel
 from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import ResultDtypes
 from colo_plugin.ops.linear import compute_dtype
+from colo_plugin.ops.tokens.shard import TokenShard
 from colo_plugin.params.slots import Forward
 
 _HEAD = 16
@@ -188,6 +189,8 @@ class FusedRotary:
         if is_probed and len(args) == match.num_tensors + 2 and self.thread == get_ident():
             *tensors, cos, sin = args
             heads_dim = kwargs.get("unsqueeze_dim", 1)
+            if isinstance(first := tensors[0], TokenShard) and self._fits(tensors, cos, sin, heads_dim):
+                return self._on_own_tokens(first, args, kwargs)
             if all(type(x) is torch.Tensor for x in args) and self._fits(tensors, cos, sin, heads_dim):
                 dtype = match.dtypes[tensors[0].dtype, cos.dtype]
                 if torch.is_autocast_enabled(cos.device.type) and compute_dtype(cos) == tensors[0].dtype:
@@ -198,6 +201,15 @@ class FusedRotary:
                 results = tuple(y.contiguous() if x.is_contiguous() else y for x, y in pairs)
                 return results if match.num_tensors == 2 else results[0]
         return self.original(*args, **kwargs)
+
+    def _on_own_tokens(self, first: TokenShard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        *tensors, cos, sin = args
+        dim = 3 - kwargs.get("unsqueeze_dim", 1)
+        if first.tokens.dim != dim:
+            return self.original(*args, **kwargs)
+        own = [*(first.own_part(x, dim) for x in tensors), first.own_part(cos, 1), first.own_part(sin, 1)]
+        results = self(*own, **kwargs)
+        return tuple(map(first.like, results)) if self.match.num_tensors == 2 else first.like(results)
 
     def _fits(self, tensors: list[torch.Tensor], cos: torch.Tensor, sin: torch.Tensor, heads_dim: int) -> bool:
         match = self.match

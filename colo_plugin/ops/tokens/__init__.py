@@ -1,0 +1,1 @@
+"""Tensors that have the shape of whole rows and hold one context-parallel rank's tokens."""

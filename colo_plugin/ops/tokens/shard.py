@@ -1,0 +1,230 @@
+"""A tensor with the shape of whole rows, which holds this rank's tokens.
+
+An operation that keeps the tokens apart runs on the local part. Any other first gathers the whole. The model's code
+cannot tell, so it computes what one process would, whatever it does with the tokens or their number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from colo_plugin.config import Refusal
+from colo_plugin.ops.tokens import rules
+from colo_plugin.ops.tokens.call import Call
+from colo_plugin.ops.tokens.collectives import Gather, all_gather, reduce_scatter
+from colo_plugin.ops.tokens.layout import TokenLayout
+from colo_plugin.params.pass_state import is_in_autograd
+from colo_plugin.params.token_group import TokenGroup
+from colo_plugin.tensor.deferred import Deferred
+from colo_plugin.tensor.operations import METADATA, is_in_place, operation_name
+
+_OF_LOCAL = frozenset(["requires_grad", "grad_fn", "is_leaf", "version", "is_inference"])
+_WATCHING = frozenset(["register_hook", "retain_grad"])
+_OF_SHAPE = (METADATA | {"grad"}) - _OF_LOCAL - _WATCHING - {"set", "data_ptr", "untyped_storage"}
+Layouts = Sequence[TokenLayout | None]  # one for each leaf of a tree
+
+
+def _version(x: torch.Tensor) -> int | None:
+    return None if x.is_inference() else x._version
+
+
+def _is_in_custom_forward() -> bool:
+    """Unlike `no_grad`, the forward of an autograd function turns off forward-mode gradients too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class TokenShard(Deferred):
+    """The graph is built on `local`. The tensor's own node serves only what takes it without calling an operation.
+
+    That is a custom autograd function, for which it stands for the gathered tensor, or a hook on its gradient.
+    """
+
+    tokens: TokenLayout
+    group: TokenGroup
+    _local: torch.Tensor
+    _whole: torch.Tensor | None = None
+    _versions: tuple[int | None, int | None] = (None, None)  # of those two, when they were last equal
+    _attached_version: int | None = None
+    _is_foreign = False  # a custom autograd function has read it, and may have saved it for its backward
+    __hash__ = object.__hash__
+
+    @classmethod
+    def of(cls, local: torch.Tensor, tokens: TokenLayout, group: TokenGroup) -> TokenShard:
+        shard = cls(tokens.whole_shape(local.shape), local.dtype, local.device, _no_source)
+        shard.tokens = tokens
+        shard.group = group
+        shard._local = local
+        shard.attach()
+        return shard
+
+    def like(self, local: torch.Tensor, tokens: TokenLayout | None = None) -> TokenShard:
+        return TokenShard.of(local, tokens or self.tokens, self.group)
+
+    def attach(self) -> None:
+        self._attached_version = _version(self._local)
+        if self._local.requires_grad and torch.is_grad_enabled():
+            _Attach.apply(self, self._local)
+
+    def follow_edit(self) -> None:
+        if _version(self._local) != self._attached_version:
+            self.attach()
+
+    @property
+    def local(self) -> torch.Tensor:
+        whole = self._whole
+        if whole is not None and whole._version != self._versions[1]:  # it was edited, maybe through a view
+            with torch.set_grad_enabled(whole.requires_grad):
+                self._local.copy_(self.tokens.part(whole, self.group.ranks.index))
+                self.attach()
+            self._versions = (_version(self._local), whole._version)
+        return self._local
+
+    def whole(self, about: str = "reading it") -> torch.Tensor:
+        """Every cp rank calls it. The result is kept for as long as this tensor lives."""
+        local = self.local
+        if self._whole is None or _version(local) is None or _version(local) != self._versions[0]:
+            self.group.note_gather(about)
+            with torch.inference_mode(False), torch.enable_grad():
+                self._whole = Gather.apply(local, self.tokens, self.group, about)
+            self._versions = (_version(local), self._whole._version)
+        return self._whole
+
+    def produce(self) -> torch.Tensor:
+        return self.whole()
+
+    def own_part(self, other: torch.Tensor, dim: int) -> torch.Tensor:
+        """This tensor's tokens of another, which has them along `dim`."""
+        tokens = self.tokens.at(dim)
+        if isinstance(other, TokenShard) and other.tokens == tokens:
+            return other.local
+        return tokens.part(whole_of(other), self.group.ranks.index)
+
+    def _route_gradient_through_self(self) -> None:
+        self._local = _Detour.apply(self, [self.local.detach()])
+        self._whole = None
+
+    def _needs_whole(self) -> bool:
+        if not _is_in_custom_forward():
+            return self._is_foreign and is_in_autograd() and not torch.is_grad_enabled()
+        if self._local.requires_grad and _version(self.local) != self._attached_version:
+            raise Refusal(
+                "Under cp_degree, a custom autograd function cannot take a tensor that was edited through a view. "
+                "Pass it a clone()."
+            )
+        self._is_foreign = True
+        return True
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = operation_name(func)
+        if name in _OF_SHAPE or name in _WATCHING:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs)
+            if name in _WATCHING:
+                args[0]._route_gradient_through_self()
+            return result
+        if name in _OF_LOCAL or (name == "set" and func.__self__.__name__ == "requires_grad"):  # type: ignore[attr-defined]
+            result = func(args[0].local, *args[1:], **kwargs)
+            if is_in_place(func) or name == "set":
+                args[0].attach()
+            return args[0] if is_in_place(func) else result
+        shards = _shards_in([*args, *kwargs.values()])
+        if not any([shard._needs_whole() for shard in shards]):
+            result = rules.apply(Call(func, name, args, kwargs, shards[0]))
+            if result is not NotImplemented:
+                return result
+        return _on_wholes(func, name, args, kwargs)
+
+
+def _no_source() -> torch.Tensor:
+    raise AssertionError("A TokenShard produces its own values.")
+
+
+def _shards_in(values: Sequence[Any]) -> list[TokenShard]:
+    found = []
+    for value in values:
+        if isinstance(value, TokenShard):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _shards_in(value)
+    return found
+
+
+def _on_wholes(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    whole_args, whole_kwargs = tree_map_only(TokenShard, lambda shard: shard.whole(name), (args, kwargs))
+    result = func(*whole_args, **whole_kwargs)
+    for shard in _shards_in([*args, *kwargs.values()]):
+        _ = shard.local  # an edit has to reach its views at once
+    return result
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: TokenShard, local: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(shard)
+        ctx.tokens = shard.tokens
+        ctx.group = shard.group
+        return shard
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[None, torch.Tensor | None]:
+        return None, None if grad is None else reduce_scatter(whole_of(grad), ctx.tokens, ctx.group)
+
+
+class _Detour(torch.autograd.Function):
+    """Sends the local gradient through the shard's own node, where hooks see the true one of the whole rows."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: TokenShard, box: list[torch.Tensor]) -> torch.Tensor:
+        ctx.tokens = shard.tokens
+        ctx.group = shard.group
+        return box.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return all_gather(grad, ctx.tokens, ctx.group, "a hook").div_(ctx.group.ranks.size), None
+
+
+def whole_of(x: torch.Tensor) -> torch.Tensor:
+    return x.whole() if isinstance(x, TokenShard) else x
+
+
+def split_tokens(x: torch.Tensor, dim: int, group: TokenGroup) -> torch.Tensor:
+    """Of a value that all the ranks have. With fewer tokens than ranks, each rank goes on with all of them."""
+    if isinstance(x, TokenShard) or x.shape[dim] < group.ranks.size:
+        return x
+    tokens = TokenLayout.even(dim, x.shape[dim], group.ranks.size)
+    return TokenShard.of(tokens.part(x, group.ranks.index).clone(memory_format=torch.contiguous_format), tokens, group)
+
+
+def on_own_tokens(function: Callable[..., torch.Tensor], x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """Call a function that treats each row of features by itself. `others` have the leading dims of `x`."""
+    if not isinstance(x, TokenShard):
+        return function(x, *map(whole_of, others))
+    if x.tokens.dim == x.dim() - 1 and x.is_floating_point():
+        return function(x.whole(), *map(whole_of, others))
+    return x.like(function(x.local, *(x.own_part(other, x.tokens.dim) for other in others)))
+
+
+def to_locals(tree: Any) -> tuple[Any, Layouts]:
+    """For code that stores or sends plain tensors."""
+    leaves, spec = tree_flatten(tree)
+    layouts = [leaf.tokens if isinstance(leaf, TokenShard) else None for leaf in leaves]
+    if not any(layouts):
+        return tree, []
+    return tree_unflatten([leaf.local if isinstance(leaf, TokenShard) else leaf for leaf in leaves], spec), layouts
+
+
+def from_locals(tree: Any, layouts: Layouts, group: TokenGroup | None) -> Any:
+    if not layouts:
+        return tree
+    assert group is not None
+    leaves, spec = tree_flatten(tree)
+    pairs = zip(leaves, layouts, strict=True)
+    return tree_unflatten([TokenShard.of(x, TokenLayout(*each), group) if each else x for x, each in pairs], spec)
