@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -25,7 +24,7 @@ from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.rates import CPU, gpu_rates
-from colo_plugin.planner.search import estimate_layouts, name_of
+from colo_plugin.planner.search import Allows, estimate_layouts, name_of
 
 logger = logging.getLogger("colo_plugin")
 ASSUMED_LENGTH = 1024
@@ -80,7 +79,7 @@ def _choose(
     model: nn.Module,
     given: Settings,
     work: Workload,
-    allows: Callable[[Settings], bool],
+    allows: Allows,
     world: Group,
     device: torch.device,
 ) -> Estimate:
@@ -88,10 +87,7 @@ def _choose(
     estimates: list[Estimate] = []
     with world.failing_together("planning the layout"):
         if world.index == 0:
-            estimates = estimate_layouts(describe(model, given), given, work, hardware)
-            estimates = [
-                estimate for estimate in estimates if not given.leaves_layout_open or allows(estimate.settings)
-            ]
+            estimates = estimate_layouts(describe(model, given), given, work, hardware, allows)
     fitting = [estimate for estimate in estimates if estimate.fits(hardware)]
     smallest = min(estimates, key=lambda estimate: estimate.least_device_bytes, default=None)
     best = world.broadcast_object(fitting[0] if fitting else smallest, "the planner's choice")
@@ -144,7 +140,12 @@ class LoopDriver:
     ) -> tuple[Settings, Estimate | None]:
         if model is not None and given.leaves_layout_open:
             work = Workload(1, ASSUMED_LENGTH, world.size, _recomputes(model))
-            best = _choose(model, given, work, lambda settings: not _shares_more(settings, given), world, device)
+
+            def allows(settings: Settings) -> bool:
+                # Under ep the ranks must run the model in step, which only the loop's author can know.
+                return not _shares_more(settings, given) and settings.ep == given.ep
+
+            best = _choose(model, given, work, allows, world, device)
             return best.settings, best
         if given.leaves_layout_open and world.size > 1:
             logger.warning("[colo] No model is prepared yet, so the layout is plain data parallel. Prepare it first.")
@@ -186,14 +187,18 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
     has_own_loader = type(trainer).get_train_dataloader is not Trainer.get_train_dataloader
     if has_own_loader and not (given.pp_cuts or given.sequence_parallel):
         keeps_batches = False
+    # Under ep every rank calls the model equally often, which generation and a loader of the script's own may not do.
+    runs_in_step = not (has_own_loader or samples_in_groups(args) or getattr(args, "predict_with_generate", False))
 
     def allows(settings: Settings) -> bool:
         splits_weights = settings.tp > 1 or settings.pp > 1 or settings.zero > 0 or settings.ep != given.ep
-        is_bold = (settings.pp > 1 and not given.pp_cuts) or settings.sequence_parallel != given.sequence_parallel
+        splits_rows = settings.sequence_parallel != given.sequence_parallel or settings.cp != given.cp
+        is_bold = (settings.pp > 1 and not given.pp_cuts) or splits_rows
         return (
             (is_elementwise or not splits_weights)
             and (is_plain_decoder or not is_bold)
             and (keeps_batches or not _shares_more(settings, given))
+            and (runs_in_step or settings.ep == given.ep)
         )
 
     return _choose(model, given, work, allows, world, device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
 from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings
@@ -13,6 +15,14 @@ from colo_plugin.planner.layers import LayerShape
 from colo_plugin.planner.shapes import ModelShape, StageShape
 
 _GRADIENTS_SHARE = 0.4  # of what a layer keeps: the gradients inside its widest block, for a moment
+_GATED_EXPERT = 4  # tensors of an expert's inner width that it keeps
+_INTEGER_BYTES = 5 * 8  # for a token: its id, mask, position, label and shifted label
+_INPUTS_IN_FLIGHT = 2  # of those that are offloaded: one in use, and one on its way
+
+
+class Peak(NamedTuple):
+    staying: int
+    movable: int  # what `offload_activations` may keep on the host
 
 
 class Activations:
@@ -28,8 +38,10 @@ class Activations:
         self.fuses = settings.fuses(on_gpus=hardware.rates.is_gpu)
         self.trains_layers = shape.trains_layers and not work.lora_rank
         self.num_sequence_shards = settings.tp if settings.sequence_parallel else 1
-        self.num_hidden = work.num_tokens * shape.structure.width  # elements between two layers
-        self.num_labels = max(int(work.num_tokens * work.labelled_share), 1)
+        self.num_tokens = work.microbatch * math.ceil(work.length / settings.cp)
+        self.num_hidden = self.num_tokens * shape.structure.width  # elements between two layers
+        self.input_bytes = self.num_hidden * shape.itemsize / self.num_sequence_shards  # a layer's
+        self.num_labels = max(int(self.num_tokens * work.labelled_share), 1)
         self.num_logits = self.num_labels * shape.vocabulary
         self.loss = plan_loss(hardware.device_bytes if hardware.rates.is_gpu else None, settings.offloads, self.fuses)
         self.num_kept_logits = self.loss.num_kept(self.num_logits)
@@ -44,7 +56,9 @@ class Activations:
         residual_itemsize = self.shape.itemsize
         split = (layer.split_activations + layer.gate_width * (not self.fuses)) * itemsize
         split += layer.head_norm_width * self._of_rms_norm(itemsize)
-        whole = layer.whole_activations * residual_itemsize
+        split += self._of_attention(layer) * itemsize
+        split += _GATED_EXPERT * layer.expert_width * layer.expert_load(self.settings.ep) * itemsize
+        whole = (layer.whole_activations + 2 * layer.routed_width) * residual_itemsize
         whole += layer.rms_norm_width * self._of_rms_norm(residual_itemsize)
         whole += layer.layer_norm_width * (4 if self.work.autocasts else residual_itemsize)
         # A product keeps its input only if its weight learns. Adapters compute in float32 without autocast.
@@ -53,15 +67,30 @@ class Activations:
             whole += (layer.rms_norm_width + layer.layer_norm_width) * itemsize
         else:
             split += layer.linear_inputs * (itemsize if self.work.autocasts else 4)
-        return self.work.num_tokens * (split + whole / self.num_sequence_shards)
+        return self.num_tokens * (split + whole / self.num_sequence_shards)
+
+    def _of_attention(self, layer: LayerShape) -> float:
+        """Elements for a token. Under cp, the output is kept both before and after its exchange."""
+        queries, keys_and_values = layer.exchanged_widths(self.settings.cp)
+        returned = layer.attention_width * (self.settings.cp > 1 and self.trains_layers)
+        return 2 * queries + keys_and_values + returned
+
+    def _of_whole_rows(self, stage: StageShape) -> float:
+        """The cosines and sines of RoPE and a batch's integer tensors, which cp does not split."""
+        head_size = max(
+            (layer.attention_width / layer.num_heads for layer in stage.layer_counts if layer.num_heads), default=0
+        )
+        return self.work.length * (2 * head_size * self.shape.itemsize + self.work.microbatch * _INTEGER_BYTES)
 
     def _of_loss(self) -> float:
         """With the float32 gradient of its input."""
         working = self.loss.working_bytes(self.num_labels, self.shape.vocabulary, self.itemsize)
         return working + self.num_kept_logits * self.itemsize + 4 * self.num_hidden
 
-    def peak(self, stage: StageShape) -> int:
-        boundary = self.num_hidden * self.shape.itemsize / self.num_sequence_shards
+    def peak(self, alike: list[StageShape]) -> Peak:
+        """Of the fullest among stages that differ only in their place in the pipeline."""
+        stage = alike[0]
+        boundary = self.input_bytes
         largest = max(map(self.of_layer, stage.layer_counts), default=0.0)
         kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.of_layer)
         passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
@@ -71,9 +100,12 @@ class Activations:
             final_norm = self.num_hidden * (self._of_rms_norm(self.shape.itemsize) + self.itemsize)
             passing = max(passing, final_norm + self._of_loss())
         if stage.dims.pp > 1:
-            postponed = self.work.num_tokens * self.itemsize * stage.total(lambda layer: layer.linear_sides)
-            kept = self._most_held(stage, kept + boundary, postponed)
-        return int(kept + passing)
+            postponed = self.num_tokens * self.itemsize * stage.total(lambda layer: layer.linear_sides)
+            kept = max(self._most_held(each, kept + boundary, postponed) for each in alike)
+        movable = 0.0
+        if self.settings.offload_activations and self.work.recomputes:
+            movable = max(kept - _INPUTS_IN_FLIGHT * boundary, 0)
+        return Peak(int(kept - movable + passing + self._of_whole_rows(stage)), int(movable))
 
     def _most_held(self, stage: StageShape, kept: float, postponed: float) -> float:
         count = self.num_microbatches if self.schedule == "gpipe" else min(self.num_microbatches, 3 * stage.dims.pp)

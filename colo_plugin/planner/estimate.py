@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.planner.activations import Activations
 from colo_plugin.planner.inputs import Hardware, Workload
-from colo_plugin.planner.residence import find_residence
+from colo_plugin.planner.residence import find_residence, offloaded_bytes
 from colo_plugin.planner.shapes import ModelShape, StageShape
 from colo_plugin.planner.timing import Timing
 
@@ -28,6 +29,7 @@ class Estimate:
     sent_bytes: int  # in a step
     seconds: float
     idle_share: float = 0.0
+    least_model_bytes: int = 0  # the part of `least_device_bytes` that no shorter row would free
 
     @property
     def device_bytes(self) -> int:
@@ -38,8 +40,12 @@ class Estimate:
         return sum(self.host.values())
 
     def fits(self, hardware: Hardware) -> bool:
-        has_host_room = hardware.host_bytes is None or self.host_bytes * hardware.per_machine <= hardware.host_bytes
-        return self.least_device_bytes <= hardware.device_bytes and has_host_room
+        return hardware.holds(self.least_device_bytes, self.host_bytes)
+
+    def has_room_for_model(self, hardware: Hardware) -> bool:
+        """Whether it would fit if activations took nothing."""
+        on_host = sum(self.host[kind] for kind in _KINDS)
+        return hardware.holds(self.least_model_bytes, on_host)
 
     def as_report(self) -> dict[str, Any]:
         return {"peak_device_bytes": self.device_bytes, "device": self.device, "host_bytes": self.host_bytes}
@@ -53,13 +59,19 @@ class Estimator:
         self.work = work
         self.hardware = hardware
         self.head_cost = self._timing(degrees).head_cost() if degrees.pp > 1 else None
-        self._stages: dict[Hashable, list[StageShape]] = {}
+        self._stages: dict[Hashable, list[list[StageShape]]] = {}
+
+    def for_length(self, length: int) -> Estimator:
+        """For other rows, with pipelines cut in the same places."""
+        other = copy.copy(self)
+        other.work = replace(self.work, length=length)
+        return other
 
     def _timing(self, settings: Settings) -> Timing:
         return Timing(Activations(self.shape, settings, self.work, self.hardware), settings, self.hardware)
 
-    def _stages_of(self, settings: Settings) -> list[StageShape]:
-        dims = ParallelDims.of(settings, self.hardware.num_devices)
+    def _stages_of(self, settings: Settings) -> list[list[StageShape]]:
+        dims = replace(ParallelDims.of(settings, self.hardware.num_devices), cp=1)  # cp changes no weight's place
         key = (dims, settings.zero, settings.offloads, settings.virtual_stages_per_rank)
         if key not in self._stages:
             self._stages[key] = self.shape.stages(settings, dims, self.work)
@@ -69,16 +81,30 @@ class Estimator:
         """Its settings carry the head's cost, so that training cuts a pipeline where the estimate did."""
         settings = replace(settings, head_cost=self.head_cost)
         timing = self._timing(settings)
-        devices, hosts, least, times = [], [], [], []
-        for stage in self._stages_of(settings):
-            other = timing.activations.peak(stage)
-            residence = find_residence(stage, settings.placement, self.hardware.device_bytes, other)
-            devices.append(dict(zip(_KINDS, residence.on_device, strict=True), other=other))
+        devices, hosts, least, least_of_model, times = [], [], [], [], []
+        for alike in self._stages_of(settings):
+            stage = alike[0]
+            peak = timing.activations.peak(alike)
+            residence = find_residence(stage, settings.placement, self.hardware.device_bytes, peak.staying)
+            offloaded = offloaded_bytes(peak, residence, settings.placement, self.hardware.device_bytes)
+            devices.append(dict(zip(_KINDS, residence.on_device, strict=True), other=sum(peak) - offloaded))
             hosts.append(dict(zip(_KINDS, residence.most_on_host, strict=True)))
-            least.append(other + residence.least_on_device)
-            times.append(timing.of_stage(stage, residence))
-        sent_bytes = int(max(time.sent_bytes for time in times))
-        return Estimate(settings, _largest(devices), _largest(hosts), max(least), sent_bytes, *timing.of_step(times))
+            if peak.movable:
+                hosts[-1]["other"] = peak.movable
+            least.append(peak.staying + residence.least_on_device)
+            least_of_model.append(residence.least_on_device)
+            times += [timing.of_stage(stage, residence, offloaded / max(peak.movable, 1))] * len(alike)
+        seconds, idle_share = timing.of_step(times)
+        return Estimate(
+            settings,
+            _largest(devices),
+            _largest(hosts),
+            least_device_bytes=max(least),
+            sent_bytes=int(max(time.sent_bytes for time in times)),
+            seconds=seconds,
+            idle_share=idle_share,
+            least_model_bytes=max(least_of_model),
+        )
 
 
 def _largest(ranks: list[dict[str, int]]) -> dict[str, int]:

@@ -19,10 +19,6 @@ class Workload:
     labelled_share: float = 1.0
     lora_rank: int = 0  # plan for adapters on a frozen model that does not have them yet
 
-    @property
-    def num_tokens(self) -> int:
-        return self.microbatch * self.length
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -34,3 +30,8 @@ class Hardware:
     host_bytes: int | None  # of each machine; `None` is unlimited
     rates: Rates
     can_offload: bool = True
+
+    def holds(self, on_device: int, on_host: int) -> bool:
+        """These bytes of each rank."""
+        has_host_room = self.host_bytes is None or on_host * self.per_machine <= self.host_bytes
+        return on_device <= self.device_bytes and has_host_room

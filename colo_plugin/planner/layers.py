@@ -14,7 +14,6 @@ from colo_plugin.tensor.layout import span_length
 from colo_plugin.tensor_parallel.plan import RegionPlan, TensorPlan
 
 # How many tensors of its own width each kind of module keeps for backward.
-_GATED_EXPERT = 4
 _UNKNOWN = 2
 _HANDWRITTEN_GELU = 3
 
@@ -26,7 +25,10 @@ class LayerShape:
     multiplications: float = 0
     num_reductions: int = 0
     attention_width: int = 0
-    split_activations: int = 0  # kept inside the split blocks in any case
+    kv_width: int = 0  # of the keys and values together
+    num_heads: int = 0
+    num_kv_heads: int = 0
+    split_activations: int = 0  # kept inside the MLPs in any case
     whole_activations: int = 0  # kept between them, by other modules than norms
     mlp_width: int = 0  # what the MLP's last product reads
     gate_width: int = 0  # an activation's result, which a fused kernel does not keep
@@ -35,6 +37,26 @@ class LayerShape:
     head_norm_width: int = 0  # of the queries and keys
     linear_inputs: int = 0  # counted for each product, since each adapter keeps a copy
     linear_sides: int = 0  # the inputs and the outputs' gradients, which a postponed weight gradient holds
+    num_experts: int = 0
+    routed_width: int = 0  # of the rows that go to the experts
+    expert_multiplications: int = 0  # the experts' part of `multiplications`
+    expert_width: int = 0  # inside the experts that a token goes to
+
+    def attention_share(self, cp: int) -> tuple[float, float]:
+        """The busiest cp rank's share of the query heads, and of the KV heads that they read."""
+        if not self.num_heads:
+            return 1 / cp, 1 / cp
+        num_own = math.ceil(self.num_heads / cp)
+        return num_own / self.num_heads, math.ceil(num_own * self.num_kv_heads / self.num_heads) / self.num_kv_heads
+
+    def exchanged_widths(self, cp: int) -> tuple[float, float]:
+        """`attention_width` and `kv_width` as attention sees them under cp, for each token of this rank."""
+        of_queries, of_kv = self.attention_share(cp)
+        return self.attention_width * of_queries * cp, self.kv_width * of_kv * cp
+
+    def expert_load(self, ep: int) -> float:
+        """The rows that the rank with the most experts gets for each that it sends, if the router is even."""
+        return math.ceil(self.num_experts / ep) * ep / self.num_experts if self.num_experts else 1
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -89,7 +111,14 @@ class LayerReader:
         )
         if region.heads:
             normed = any(map(_is_norm, children)) * (outputs + inner) // 2
-            return dict(sizes, attention_width=inner, split_activations=outputs + inner, head_norm_width=normed)
+            return dict(
+                sizes,
+                attention_width=inner,
+                kv_width=max(outputs - inner, 0),
+                num_heads=max(share.num_local_heads for share in region.heads),
+                num_kv_heads=max(share.num_local_kv_heads for share in region.heads),
+                head_norm_width=normed,
+            )
         is_handwritten = any(type(child).__name__ == "NewGELUActivation" for child in children)
         kept = outputs + is_handwritten * _HANDWRITTEN_GELU * inner
         return dict(sizes, split_activations=kept, mlp_width=inner, gate_width=inner * (outputs > inner))
@@ -99,6 +128,8 @@ class LayerReader:
         inner = math.prod(self._local_shape(down)) // (len(down) * self.width)
         return dict(
             num_reductions=1,
-            split_activations=self.num_active * _GATED_EXPERT * inner,
-            whole_activations=self.num_active * 2 * self.width,
+            num_experts=len(down),
+            routed_width=self.num_active * self.width,
+            expert_multiplications=int(self._multiplications(experts.parameters())),
+            expert_width=self.num_active * inner,
         )

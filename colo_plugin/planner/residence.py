@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from colo_plugin.memory.policy import WARMUP_NON_MODEL_SHARE
+from colo_plugin.planner.activations import Peak
 from colo_plugin.planner.shapes import StageShape
 from colo_plugin.zero import casts, pager
 from colo_plugin.zero.capacity import Sized
@@ -43,6 +44,14 @@ def find_residence(stage: StageShape, placement: str | None, capacity: int, acti
     expected = casts.MARGIN * (sum(held) - held.optimizer + activations) + held.optimizer
     kept_casts = stage.cast_bytes if expected + stage.cast_bytes <= capacity else 0
     return Residence(held._replace(weights=held.weights + kept_casts), sum(held))
+
+
+def offloaded_bytes(peak: Peak, residence: Residence, placement: str | None, capacity: int) -> int:
+    """Of the activations. Under `auto`, they stay in the room that the model leaves."""
+    if placement != "auto":
+        return peak.movable
+    spare = capacity - sum(residence.on_device) - int(peak.staying * pager.MARGIN)
+    return max(peak.movable - max(spare, 0), 0)
 
 
 def _fill_device(

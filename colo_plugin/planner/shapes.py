@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
-from colo_plugin.comm.dims import ParallelDims
+from colo_plugin.comm.dims import Axes, ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.params.spec import DTypes
 from colo_plugin.params.structure import ModelStructure
@@ -19,6 +20,15 @@ from colo_plugin.planner.layers import LayerReader, LayerShape
 from colo_plugin.tensor_parallel.plan import find_splits
 from colo_plugin.zero.chunking import ChunkSpec
 from colo_plugin.zero.footprint import Footprint
+
+
+class ReductionGroup(NamedTuple):
+    """The chunks of a stage that are sharded and reduced over the same ranks."""
+
+    shard_axes: Axes
+    replicate_axes: Axes
+    zero_stage: int
+    whole: Footprint
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,21 @@ class StageShape:
         return Footprint.total(spec.footprint(length) for spec, length in self.chunks)
 
     @cached_property
+    def groups(self) -> list[ReductionGroup]:
+        """One, or under ep another for the experts."""
+        found: defaultdict[tuple[Axes, Axes], list[tuple[ChunkSpec, int]]] = defaultdict(list)
+        for spec, length in self.chunks:
+            found[spec.common.shard_axes, spec.common.replicate_axes].append((spec, length))
+        return [
+            ReductionGroup(
+                *axes,
+                zero_stage=max(spec.common.zero_stage for spec, _ in chunks),
+                whole=Footprint.total(spec.footprint(length) for spec, length in chunks),
+            )
+            for axes, chunks in found.items()
+        ]
+
+    @cached_property
     def at_rest(self) -> Footprint:
         return Footprint.total(spec.at_rest(length) for spec, length in self.chunks)
 
@@ -81,6 +106,11 @@ class ModelShape:
         self.vocabulary = reader.num_outputs(structure.heads[0]) if structure.heads else 0
 
     @cached_property
+    def fewest_heads(self) -> int:
+        """0 if a layer has no attention that is known, as a recurrent one."""
+        return min((layer.num_heads for layer in self.layers), default=0)
+
+    @cached_property
     def itemsize(self) -> int:
         return max(self.structure.root.parameters(), key=lambda parameter: parameter.numel()).itemsize
 
@@ -90,12 +120,18 @@ class ModelShape:
         weights = [weight for stack in self.structure.stacks.values() for weight in stack.parameters()]
         return 2 * sum(weight.numel() for weight in weights if weight.requires_grad) >= sum(map(torch.numel, weights))
 
-    def stages(self, settings: Settings, dims: ParallelDims, work: Workload) -> list[StageShape]:
+    def stages(self, settings: Settings, dims: ParallelDims, work: Workload) -> list[list[StageShape]]:
+        """Grouped by what they hold, in which most of a long pipeline's stages are alike."""
         splits = self.plan if dims.tp > 1 else None
         autocast_dtype = torch.bfloat16 if work.autocasts else None  # float16 is as large
         plan = build_plan(self.structure, settings, dims, tensor_parallel=splits, autocast_dtype=autocast_dtype)
         plan = _with_adapters(plan, work.lora_rank) if work.lora_rank else plan
-        return [self._stage(plan, index, work.autocasts) for index in range(dims.pp)]
+        kinds: defaultdict[Hashable, list[StageShape]] = defaultdict(list)
+        for index in range(dims.pp):
+            stage = self._stage(plan, index, work.autocasts)
+            sizes = tuple((spec.common.dtypes, spec.common.is_trainable, length) for spec, length in stage.chunks)
+            kinds[tuple(stage.layers), sizes, stage.is_last].append(stage)
+        return list(kinds.values())
 
     def _stage(self, plan: Plan, index: int, autocasts: bool) -> StageShape:
         partition, layers = plan.partition, self.layers

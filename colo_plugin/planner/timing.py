@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims
+from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.pipeline.schedule import Costs, idle_share
 from colo_plugin.planner.activations import Activations
@@ -48,6 +48,12 @@ class _Traffic(NamedTuple):
         return cls(nbytes, nbytes / rate + latency if nbytes else 0.0)
 
 
+class _ZeroTraffic(NamedTuple):
+    each: list[_Traffic]  # beside every microbatch
+    last: list[_Traffic]  # beside the step's last backward pass
+    after: list[_Traffic]  # after the update
+
+
 @lru_cache(maxsize=1024)
 def _idle_microbatches(schedule: str, num_stages: int, num_microbatches: int, costs: Costs) -> float:
     share = idle_share(schedule, num_stages, num_microbatches, costs)
@@ -76,13 +82,39 @@ class Timing:
         num_passes = 2 + self.work.recomputes + 0.5 * bool(self.settings.sequence_parallel)
         return layer.num_reductions * num_passes * 2 * self.boundary_bytes * (1 - 1 / self.dims.tp)
 
+    def _all_to_all(self, axis: str, width: float, count: int) -> _Traffic:
+        """`count` of them in each pass, which carry `width` elements of each token between them.
+
+        They go straight to each peer, so what leaves the machine has one network card.
+        """
+        size = self.dims.size(axis)
+        if size == 1 or not width:
+            return _Traffic(0, 0)
+        num_passes = 2 + self.work.recomputes
+        to_each = num_passes * self.activations.num_tokens * width * self.activations.itemsize / size
+        num_near = min(max(self.hardware.per_machine // self.dims.stride(axis), 1), size)
+        seconds = to_each * max((num_near - 1) / self.rates.near, (size - num_near) / self.rates.far)
+        return _Traffic(to_each * (size - 1), seconds + num_passes * count * self.rates.latency)
+
+    def _exchanges(self, layer: LayerShape) -> list[_Traffic]:
+        """In one microbatch: of heads for tokens under cp, and of rows to their experts and back under ep."""
+        queries, keys_and_values = layer.exchanged_widths(self.dims.cp)
+        routed = layer.routed_width * layer.expert_load(self.dims.ep)
+        return [self._all_to_all("cp", 2 * queries + keys_and_values, 4), self._all_to_all("ep", 2 * routed, 3)]
+
+    def _layer_bytes(self, layer: LayerShape) -> float:
+        return self._tp_bytes(layer) + sum(traffic.nbytes for traffic in self._exchanges(layer))
+
     def _layer_seconds(self, layer: LayerShape) -> float:
         work, rates = self.work, self.rates
         num_forwards = 1 + work.recomputes
-        products = 2 * layer.multiplications * (num_forwards + 1 + self.trains_layers)
-        attention = 2 * layer.attention_width * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
+        multiplications = layer.multiplications + layer.expert_multiplications * (layer.expert_load(self.dims.ep) - 1)
+        products = 2 * multiplications * (num_forwards + 1 + self.trains_layers)
+        queries, _ = layer.exchanged_widths(self.dims.cp)
+        attention = 2 * queries * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
         touched = self.activations.of_layer(layer) * self.elementwise.num_passes * (num_forwards + 2)
-        seconds = work.num_tokens * (products + attention) / self.operations + touched / rates.memory
+        seconds = self.activations.num_tokens * (products + attention) / self.operations + touched / rates.memory
+        seconds += sum(traffic.seconds for traffic in self._exchanges(layer))
         if self.dims.tp > 1:
             seconds += self._tp_bytes(layer) / rates.near + layer.num_reductions * (num_forwards + 1) * rates.latency
         return max(seconds, self.elementwise.num_kernels * (num_forwards + 2) * rates.launch)
@@ -127,44 +159,56 @@ class Timing:
             return seconds
         return seconds + self.settings.virtual_stages_per_rank * self._transfer_seconds
 
-    def of_stage(self, stage: StageShape, residence: Residence) -> StageTime:
-        dims, rates, whole, zero_stage = self.dims, self.rates, stage.whole, stage.zero_stage
-        num_shards = dims.size(*ZERO)
-        num_replicas = dims.size(*GRADIENT) // num_shards
-        pp_bytes = 2 * self.boundary_bytes * self.settings.virtual_stages_per_rank * (dims.pp > 1)
+    def _zero_traffic(self, stage: StageShape) -> _ZeroTraffic:
+        traffic = _ZeroTraffic([], [], [])
+        latency = len(stage.layers) * self.rates.latency
+        for shard_axes, replicate_axes, zero_stage, whole in stage.groups:
+            num_shards = self.dims.size(*shard_axes)
+            shard_rate = self._ring_rate(*shard_axes)
+            gather = _Traffic.of(whole.weights * (1 - 1 / num_shards), shard_rate, latency)
+            reduce = _Traffic.of(whole.gradient * (1 - 1 / num_shards), shard_rate, latency)
+            replica_bytes = 2 * whole.gradient / num_shards * (1 - 1 / self.dims.size(*replicate_axes))
+            replicate = _Traffic.of(replica_bytes, self._ring_rate(*shard_axes, *replicate_axes), latency)
+            always_reduces = zero_stage >= 2 or self.settings.placement == "cpu"
+            # Replicas all-reduce a gradient's shard once a step, or whenever it leaves the device.
+            always_replicates = always_reduces and (self.settings.offloads or num_shards == 1)
+            (traffic.each if always_reduces else traffic.last).append(reduce)
+            (traffic.each if always_replicates else traffic.last).append(replicate)
+            if zero_stage == 3:
+                traffic.each.extend([gather, gather])
+            else:
+                traffic.after.append(gather)
+        return traffic
+
+    def of_stage(self, stage: StageShape, residence: Residence, offloaded_share: float) -> StageTime:
+        """`offloaded_share` of the layers' inputs go to the host and back."""
+        rates = self.rates
         compute = self._compute_seconds(stage)
-
-        latency = len(stage.layers) * rates.latency
-        gather = _Traffic.of(whole.weights * (1 - 1 / num_shards), self._ring_rate(*ZERO), latency)
-        reduce = _Traffic.of(whole.gradient * (1 - 1 / num_shards), self._ring_rate(*ZERO), latency)
-        replica_bytes = 2 * whole.gradient / num_shards * (1 - 1 / num_replicas)
-        replicate = _Traffic.of(replica_bytes, self._ring_rate(*GRADIENT), latency)
-        always_reduces = zero_stage >= 2 or self.settings.placement == "cpu"
-        # Replicas all-reduce a gradient's shard once a step, or whenever it leaves the device.
-        always_replicates = always_reduces and (self.settings.offloads or num_shards == 1)
-        each = [gather] * 2 * (zero_stage == 3) + [reduce] * always_reduces + [replicate] * always_replicates
-        last = [reduce] * (not always_reduces) + [replicate] * (not always_replicates)
-        after = [gather] * (zero_stage < 3)
-
+        each, last, after = self._zero_traffic(stage)
+        offloaded = offloaded_share * len(stage.layers) * self.activations.input_bytes
         host_memory = rates.host_memory / self.hardware.per_machine
         microbatch = self._together(
             compute,
             sum(traffic.seconds for traffic in each),
-            2 * residence.missed_weights / rates.host,
-            residence.missed_gradient / rates.host,
+            (2 * residence.missed_weights + offloaded) / rates.host,
+            (residence.missed_gradient + offloaded) / rates.host,
             3 * residence.missed_gradient / host_memory,  # the host adds it to the sum so far
         )
         backward = compute * 2 / 3
         update = self._together(backward, sum(traffic.seconds for traffic in last)) - backward
         update += self._update_seconds(stage, residence) + sum(traffic.seconds for traffic in after)
-        sent = stage.total(self._tp_bytes) + pp_bytes + sum(traffic.nbytes for traffic in each)
+        sent = stage.total(self._layer_bytes) + sum(traffic.nbytes for traffic in each)
+        sent += 2 * self.boundary_bytes * self.settings.virtual_stages_per_rank * (self.dims.pp > 1)
         sent = self.num_microbatches * sent + sum(traffic.nbytes for traffic in last + after)
         return StageTime(microbatch, update, sent)
 
     def _update_seconds(self, stage: StageShape, residence: Residence) -> float:
         rates, on_host = self.rates, residence.stepped_on_host
         host_share = on_host.optimizer / max(stage.at_rest.optimizer, 1)
-        stepped = (stage.whole.optimizer + 2 * stage.whole.gradient) * 2 / self.dims.size(*ZERO)
+        stepped = sum(
+            2 * (group.whole.optimizer + 2 * group.whole.gradient) / self.dims.size(*group.shard_axes)
+            for group in stage.groups
+        )
         on_cores = stepped * host_share * self.hardware.per_machine / rates.host_memory
         return stepped * (1 - host_share) / rates.memory + self._together(on_cores, on_host.weights / rates.host)
 
