@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from colo_plugin.activations.tile_plan import mlp_tile_length
 from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.ops.loss_plan import plan_loss
@@ -32,6 +33,7 @@ class Activations:
         self.shape = shape
         self.settings = settings
         self.work = work
+        self.device_bytes = hardware.device_bytes
         self.schedule = settings.pick_schedule(work.recomputes)
         self.num_microbatches = max(work.num_microbatches // ParallelDims.of(settings, hardware.num_devices).dp, 1)
         self.itemsize = 2 if work.autocasts else shape.itemsize
@@ -50,22 +52,41 @@ class Activations:
         """For each element, its output aside. Unfused, it keeps a float32 input, and what its weight multiplies."""
         return itemsize if self.fuses else 4 + itemsize * self.trains_layers
 
-    def of_layer(self, layer: LayerShape) -> float:
+    def tile_length(self, layer: LayerShape) -> int:
+        """The tokens that go through its MLP at a time."""
+        if self.num_sequence_shards > 1:
+            return self.num_tokens
+        return mlp_tile_length(self.num_tokens, layer.mlp_width, self.itemsize, self.device_bytes)
+
+    def _of_mlp(self, layer: LayerShape) -> float:
+        """For a token. A product keeps its input only if its weight learns."""
+        kept = layer.split_activations + layer.gate_width * (not self.fuses) + layer.mlp_width * self.trains_layers
+        return kept * self.itemsize
+
+    def _of_tile(self, layer: LayerShape) -> float:
+        """What backward holds of a tiled MLP, whose forward pass keeps only its input."""
+        length = self.tile_length(layer)
+        return 2 * length * self._of_mlp(layer) if length < self.num_tokens else 0
+
+    def kept_by(self, layer: LayerShape) -> float:
         """What its forward pass keeps for backward, if that does not recompute it."""
+        is_tiled = self.tile_length(layer) < self.num_tokens
+        return self.of_layer(layer) - is_tiled * self.num_tokens * self._of_mlp(layer)
+
+    def of_layer(self, layer: LayerShape) -> float:
+        """What its forward pass makes for backward."""
         itemsize = self.itemsize
         residual_itemsize = self.shape.itemsize
-        split = (layer.split_activations + layer.gate_width * (not self.fuses)) * itemsize
+        split = self._of_mlp(layer)
         split += layer.head_norm_width * self._of_rms_norm(itemsize)
         split += self._of_attention(layer) * itemsize
         split += _GATED_EXPERT * layer.expert_width * layer.expert_load(self.settings.ep) * itemsize
         whole = (layer.whole_activations + 2 * layer.routed_width) * residual_itemsize
         whole += layer.rms_norm_width * self._of_rms_norm(residual_itemsize)
         whole += layer.layer_norm_width * (4 if self.work.autocasts else residual_itemsize)
-        # A product keeps its input only if its weight learns. Adapters compute in float32 without autocast.
         if self.trains_layers:
-            split += layer.mlp_width * itemsize
             whole += (layer.rms_norm_width + layer.layer_norm_width) * itemsize
-        else:
+        else:  # adapters compute in float32 without autocast
             split += layer.linear_inputs * (itemsize if self.work.autocasts else 4)
         return self.num_tokens * (split + whole / self.num_sequence_shards)
 
@@ -83,17 +104,22 @@ class Activations:
         return self.work.length * (2 * head_size * self.shape.itemsize + self.work.microbatch * _INTEGER_BYTES)
 
     def _of_loss(self) -> float:
-        """With the float32 gradient of its input."""
+        """With the gradient of its input, which is in float32 for one tile of the rows."""
         working = self.loss.working_bytes(self.num_labels, self.shape.vocabulary, self.itemsize)
-        return working + self.num_kept_logits * self.itemsize + 4 * self.num_hidden
+        height = self.loss.height(self.num_tokens)
+        gradient = (
+            4 * height * self.shape.structure.width + (height < self.num_tokens) * self.num_hidden * self.itemsize
+        )
+        return working + self.num_kept_logits * self.itemsize + gradient
 
     def peak(self, alike: list[StageShape]) -> Peak:
         """Of the fullest among stages that differ only in their place in the pipeline."""
         stage = alike[0]
         boundary = self.input_bytes
-        largest = max(map(self.of_layer, stage.layer_counts), default=0.0)
-        kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.of_layer)
+        largest = max(map(self.kept_by, stage.layer_counts), default=0.0)
+        kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.kept_by)
         passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
+        passing += max(map(self._of_tile, stage.layer_counts), default=0.0)
         if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
             passing += 2 * self.num_hidden * self.itemsize
         if stage.is_last:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from colo_plugin.comm.dims import GRADIENT, ZERO, ParallelDims, divisors, layout_problems
 from colo_plugin.config import Settings
+from colo_plugin.expert_parallel.plan import expert_problems
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.planner.inputs import Hardware, Workload
@@ -70,7 +71,7 @@ class Layouts:
     def _ep_degrees(self, degrees: Settings) -> list[int | None]:
         """With equal shares of the experts: the largest inside a machine, and the largest of all."""
         counts = [layer.num_experts for layer in self.shape(degrees).layers if layer.num_experts]
-        if degrees.ep_degree is not None or not counts or not self.structure.experts:
+        if degrees.ep_degree is not None or not counts or expert_problems(self.structure, ep=2):
             return [degrees.ep_degree]
         largest = math.gcd(self._dims(degrees).size(*GRADIENT), *counts)
         within_machine = math.gcd(largest, self.hardware.per_machine // degrees.tp)

@@ -28,11 +28,8 @@ class Residence(NamedTuple):
 
 
 def find_residence(stage: StageShape, placement: str | None, capacity: int, activations: int) -> Residence:
-    largest, typical = stage.units[-1], stage.units[len(stage.units) // 2]
-    # A layer in use and one on its way; a gradient being filled and one being reduced.
-    working = Footprint(largest.weights + typical.weights, largest.gradient + typical.gradient, 0)
-    passing = Footprint(working.weights * (stage.zero_stage == 3), working.gradient * (stage.zero_stage >= 2), 0)
-    held = Footprint.total([passing, stage.at_rest])
+    working = stage.working
+    held = Footprint.total([stage.passing, stage.at_rest])
     paged = [(spec, length) for spec, length in stage.chunks if spec.common.is_paged]
     if placement == "cpu":
         on_host = _on_host(paged)
@@ -65,7 +62,8 @@ def _fill_device(
     gradient = held.gradient - resting.gradient * (zero_stage >= 2)
     optimizer = held.optimizer - resting.optimizer
     stored = stage.at_rest.weights - resting.weights
-    copied = paged if zero_stage == 3 else away
+    copied = [chunk for chunk in paged if chunk[0].common.zero_stage == 3]
+    copied += [chunk for chunk in away if chunk[0].common.zero_stage < 3]
     all_copies = sum(spec.footprint(length).weights for spec, length in copied)
     spare = room - stored - optimizer - (gradient if zero_stage >= 2 else working.gradient)
     copies = min(all_copies, max(spare, working.weights))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from colo_plugin.plan import Plan, build_plan
 from colo_plugin.planner.inputs import Workload
 from colo_plugin.planner.layers import LayerReader, LayerShape
 from colo_plugin.tensor_parallel.plan import find_splits
-from colo_plugin.zero.chunking import ChunkSpec
+from colo_plugin.zero.capacity import Sized
 from colo_plugin.zero.footprint import Footprint
 
 
@@ -38,7 +38,7 @@ class StageShape:
     index: int
     dims: ParallelDims
     layers: list[LayerShape]
-    chunks: list[tuple[ChunkSpec, int]]  # with their lengths
+    chunks: list[Sized]
     autocasts: bool
 
     @property
@@ -64,7 +64,7 @@ class StageShape:
     @cached_property
     def groups(self) -> list[ReductionGroup]:
         """One, or under ep another for the experts."""
-        found: defaultdict[tuple[Axes, Axes], list[tuple[ChunkSpec, int]]] = defaultdict(list)
+        found: defaultdict[tuple[Axes, Axes], list[Sized]] = defaultdict(list)
         for spec, length in self.chunks:
             found[spec.common.shard_axes, spec.common.replicate_axes].append((spec, length))
         return [
@@ -89,10 +89,32 @@ class StageShape:
     @cached_property
     def units(self) -> list[Footprint]:
         """The smallest first."""
-        parts: defaultdict[str | None, list[Footprint]] = defaultdict(list)
-        for spec, length in self.chunks:
-            parts[spec.common.unit].append(spec.footprint(length))
-        return sorted(Footprint.total(part) for unit, part in parts.items() if unit is not None or len(parts) == 1)
+        return _by_unit(self.chunks)
+
+    @cached_property
+    def working(self) -> Footprint:
+        return _two_units(self.units)
+
+    @cached_property
+    def passing(self) -> Footprint:
+        """The part of `working` that is not at rest anyway, as experts are that ZeRO has no ranks to shard over."""
+
+        def from_stage(zero_stage: int) -> Footprint:
+            return _two_units(_by_unit([chunk for chunk in self.chunks if chunk[0].common.zero_stage >= zero_stage]))
+
+        return Footprint(from_stage(3).weights, from_stage(2).gradient, 0)
+
+
+def _by_unit(chunks: Sequence[Sized]) -> list[Footprint]:
+    parts: defaultdict[str | None, list[Footprint]] = defaultdict(list)
+    for spec, length in chunks:
+        parts[spec.common.unit].append(spec.footprint(length))
+    return sorted(Footprint.total(part) for unit, part in parts.items() if unit is not None or len(parts) == 1)
+
+
+def _two_units(units: Sequence[Footprint]) -> Footprint:
+    """A layer in use and one on its way; a gradient being filled and one being reduced."""
+    return Footprint.total([units[-1], units[len(units) // 2]] if units else [])._replace(optimizer=0)
 
 
 class ModelShape:

@@ -110,6 +110,8 @@ class Timing:
         num_forwards = 1 + work.recomputes
         multiplications = layer.multiplications + layer.expert_multiplications * (layer.expert_load(self.dims.ep) - 1)
         products = 2 * multiplications * (num_forwards + 1 + self.trains_layers)
+        if not work.recomputes and self.activations.tile_length(layer) < self.activations.num_tokens:
+            products += 2 * layer.split_activations * self.shape.structure.width  # a tile is recomputed in any case
         queries, _ = layer.exchanged_widths(self.dims.cp)
         attention = 2 * queries * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
         touched = self.activations.of_layer(layer) * self.elementwise.num_passes * (num_forwards + 2)
