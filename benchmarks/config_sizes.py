@@ -15,6 +15,20 @@ import yaml
 from colo_plugin.recipe import ModelArguments
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+MIXTURES: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": dict(
+        model_type="qwen3_moe",
+        vocab_size=151936,
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+    ),
+}
 _SIZE = re.compile(r"^# Sized for (.+) on (\d+) x (H100|RTX 4090), with rows of ([\d,]+) tokens:\n#  (.+)", re.M)
 
 

@@ -8,6 +8,8 @@ num_processes: 2
 colo:
   tp_degree: 2            # ranks that split each layer
   # pp_degree: 1          # pipeline stages; the ranks left over are data parallel
-  # zero_stage: 0         # over the data-parallel ranks: 1 shards optimizer state, 2 gradients too, 3 weights too
+  # cp_degree: 1          # ranks that split each row's tokens; see long-context.yaml
+  # ep_degree: 1          # ranks that share out a mixture's experts; see experts.yaml
+  # zero_stage: 0         # over the dp x cp ranks: 1 shards optimizer state, 2 gradients too, 3 weights too
   # placement: auto       # cuda, cpu or auto: where model data waits between uses
   # device_memory: 24GiB  # the most to use of each device

@@ -1,4 +1,5 @@
 # Eight GPUs with a fast link (NVLink), when activations are what does not fit.
+# It splits heads and features. For still longer rows, long-context.yaml splits the tokens.
 # The global batch is 2 x the per-device batch x the accumulation steps.
 # Sized for Llama 3 8B on 8 x H100, with rows of 65,536 tokens:
 #   --gradient_checkpointing --per_device_train_batch_size 1
