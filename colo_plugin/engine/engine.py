@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.activations.offload import Offloader
+from colo_plugin.activations.stash import Stash
 from colo_plugin.comm.group import MAX
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.config import Refusal, Settings
@@ -61,6 +63,8 @@ class Engine:
         self.context = PassContext(mesh.tp, self.device.torch_device)
         self.statistics = Statistics(self.device, mesh)
         self.store = ParamStore(self.device, mesh, self.context, settings.placement, self._sample_memory)
+        self.stash = self._open_stash() if settings.offload_activations else None
+        self.offloader = Offloader(self.stash, self.context) if self.stash else None
         self.gradients = Gradients(self.store, mesh, loss_scale)
         self.buffers = Buffers(mesh)
         self.pipeline: Executor | None = None
@@ -73,10 +77,18 @@ class Engine:
         self.rng = RngFork(self.context.device)
         self.num_forwards = 0  # in this step
         self._modules: list[list[nn.Module]] = []
+        self._before_forward: list[Callable[[int], None]] = []
         self._has_warned = False
         self._has_run_backward = False  # in this step
         self._is_in_bare_backward = False
         self.context.on_bare_backward = self._join_bare_backward
+
+    def _open_stash(self) -> Stash:
+        tp, is_on_demand = self.mesh.tp, self.settings.placement == "auto"
+        stash = Stash(self.device, is_on_demand, lambda count: tp.all_reduce_max([count], "what to offload")[0])
+        if is_on_demand:
+            self.device.spillable = stash
+        return stash
 
     @property
     def holds_whole_weights(self) -> bool:
@@ -90,6 +102,16 @@ class Engine:
         """Before each pass, put back the wrappers of any of these whose forward was replaced."""
         patches.on_undo(lambda: self._modules.remove(modules))
         self._modules.append(modules)
+
+    def before_forward(self, callback: Callable[[int], None], patches: Patches) -> None:
+        """It is told about how many tokens this rank will hold, in each pass but a probe."""
+        patches.on_undo(lambda: self._before_forward.remove(callback))
+        self._before_forward.append(callback)
+
+    def _announce_tokens(self, tokens: torch.Tensor | None) -> None:
+        num_tokens = 0 if tokens is None else tokens.shape[: -1 if tokens.is_floating_point() else None].numel()
+        for callback in self._before_forward:
+            callback(-(-num_tokens // self.mesh.cp.size))
 
     def _sample_memory(self) -> None:
         self.statistics.sample_layer("backward" if self.context.state.is_backward else "forward")
@@ -115,6 +137,10 @@ class Engine:
         size = (tokens.numel(), tokens.shape[-1]) if tokens is not None and tokens.dim() else (0, 0)
         self.store.begin_forward(activity, *size)
         self._check_tokens(tokens)
+        if not state.is_probing:
+            self._announce_tokens(tokens)
+        if self.stash and self.pipeline:
+            self.stash.start_chain()
         if is_training and mesh.world.size > 1 and not state.is_probing:
             self.num_forwards += 1
             self.rng.start(self.seed, state.num_updates, self.num_forwards, mesh.batch.index, mesh.pp.index)
@@ -172,6 +198,8 @@ class Engine:
         with self.device.computing(), self.context.using(is_backward=True, is_last_backward=is_last):
             yield
             self.context.run_overlapped()
+            if self.stash:
+                self.stash.finish_backward()
             if self.pipeline or not is_last:
                 self.store.finish_backward()
         self.statistics.sample("backward")
@@ -266,6 +294,8 @@ class Engine:
         self.buffers.after_step()
         if self.unscheduled:
             self.unscheduled.clear()
+        if self.stash:
+            self.stash.finish_step()
         self.statistics.finish_step()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,17 +60,25 @@ class CudaDevice(Device):
         return torch.empty(numel, dtype=dtype, device="cpu" if place == Place.HOST else self.torch_device)
 
     def _start_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
-        stream = self.streams[to]
         self._busy.add(to)
+        done = self._enqueue_copy(target, source, to)
+        return done.synchronize if to == Place.HOST else partial(self._compute_after, done)
+
+    def park(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
+        self.moved[Place.HOST] += target.nbytes
+        return partial(self._compute_after, self._enqueue_copy(target, source, Place.HOST))
+
+    def _enqueue_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> torch.cuda.Event:
+        stream = self.streams[to]
         # Queued kernels may still write the source, or use the block that the allocator gave the target.
         stream.wait_stream(torch.cuda.current_stream(self.torch_device))
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         # No record_stream, which would delay the block's reuse: callers wait before they free either side.
-        done = stream.record_event()
-        if to == Place.HOST:
-            return done.synchronize
-        return lambda: torch.cuda.current_stream(self.torch_device).wait_event(done)
+        return stream.record_event()
+
+    def _compute_after(self, event: torch.cuda.Event) -> None:
+        torch.cuda.current_stream(self.torch_device).wait_event(event)
 
     def _start_adding(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
         return self.worker.start_adding(target, source)

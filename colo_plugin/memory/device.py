@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -32,8 +32,9 @@ class OutOfDeviceMemory(torch.OutOfMemoryError):
     def __init__(self, detail: str) -> None:
         # accelerate's find_executable_batch_size looks for the last words.
         super().__init__(
-            f"out of device memory: {detail} Use gradient checkpointing, a smaller microbatch, placement='auto', "
-            "or more devices with a higher zero_stage, tp_degree or pp_degree, so as not to run out of memory."
+            f"out of device memory: {detail} Use gradient checkpointing, offload_activations, a smaller microbatch, "
+            "placement='auto', or more devices with a higher zero_stage, tp_degree, pp_degree or cp_degree, so as not "
+            "to run out of memory."
         )
 
 
@@ -42,6 +43,20 @@ Wait = Callable[[], None]
 
 def no_wait() -> None:
     pass
+
+
+class Spillable(Protocol):
+    """Activations that may leave the device when `auto` wants their room."""
+
+    input_bytes: int  # what a layer adds to them
+
+    def device_bytes(self) -> int: ...
+
+    def start_downloads(self, nbytes: int) -> None:
+        """Of the oldest, until `nbytes` are on their way. The tp ranks call it together, with one figure."""
+
+    def finish_downloads(self) -> None:
+        """Their memory is free afterwards."""
 
 
 class Device:
@@ -61,6 +76,7 @@ class Device:
         self._process = psutil.Process()
         self._pool = BufferPool()
         self.on_shortage: Callable[[], None] = no_wait  # frees what it can, before an allocation is tried again
+        self.spillable: Spillable | None = None
 
     @torch.inference_mode(False)  # a buffer that an evaluation makes may be written in training
     def empty(self, numel: int, dtype: torch.dtype, place: Place, kind: Kind, is_copied: bool = True) -> torch.Tensor:
@@ -73,6 +89,11 @@ class Device:
         """Like `empty`, for a buffer of a size that is soon freed and soon needed again."""
         with self.on_host():
             return self.enter(self._pool.empty(numel, dtype), place, kind)
+
+    @torch.inference_mode(False)
+    def pinned_bytes(self, nbytes: int) -> torch.Tensor:
+        """Host memory that is not model data."""
+        return self._allocate(nbytes, torch.uint8, Place.HOST, is_pinned=True)
 
     def _allocate(self, numel: int, dtype: torch.dtype, place: Place, is_pinned: bool) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype)
@@ -103,6 +124,10 @@ class Device:
     def _start_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
         target.copy_(source)
         return no_wait
+
+    def park(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
+        """Start a copy to the host that only an upload will read. The result makes the device wait, not the host."""
+        return self.copy(target, source, Place.HOST)
 
     def add_to_host(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
         """Start adding a flat tensor on the device to one on the host. Call the result as that of `copy`."""

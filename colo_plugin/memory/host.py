@@ -12,6 +12,8 @@ import torch
 
 from colo_plugin.config import format_bytes, refuse
 
+_SPARE_SHARE = 0.02  # of the host's memory, for everything else that runs
+
 
 @cache
 def _share_of_cores(num_ranks: int) -> int:
@@ -46,3 +48,15 @@ def require_host_memory(nbytes: int, num_ranks: int, what: str) -> None:
             f"Offloading {what} needs at least {format_bytes(nbytes * num_ranks)} of host memory{each}, and this "
             f"machine has {format_bytes(total)}. Use LoRA, placement='auto', zero_stage=3, or more machines or memory."
         ])  # fmt: skip
+
+
+def require_free_host_memory(nbytes: int, held: int, num_ranks: int) -> None:
+    """Before more activations are pinned beside the `held` bytes. Otherwise the kernel would kill a rank unheard."""
+    memory = psutil.virtual_memory()
+    if nbytes * num_ranks > memory.available - memory.total * _SPARE_SHARE:
+        each = f" on each of {num_ranks} ranks" * (num_ranks > 1)
+        raise MemoryError(
+            f"out of host memory: offloaded activations hold {format_bytes(held)} and need {format_bytes(nbytes)} "
+            f"more{each}, but only {format_bytes(memory.available)} of this machine's {format_bytes(memory.total)} "
+            "are free. Use shorter rows, a smaller microbatch, placement='auto', or cp_degree over more machines."
+        )

@@ -10,6 +10,7 @@ from colo_plugin.memory.stateful import StatefulTensor, TensorState
 from colo_plugin.memory.stats import MemStatsCollector
 
 WARMUP_NON_MODEL_SHARE = 0.8  # of the device, until a step has been measured
+WARMUP_INPUTS_A_LAYER = 24  # a generous guess at the peak of a layer's backward pass, in sizes of its input
 Uses = Sequence[StatefulTensor | Sequence[StatefulTensor]]
 
 
@@ -98,8 +99,14 @@ class AutoTensorPlacementPolicy(TensorPlacementPolicy):
         """By how many bytes the demand would pass the room for model data."""
         expected = self.collector.next_period_non_model_data_usage("cuda")
         if warmup:
-            expected = max(expected, int(self.device.capacity * self.warmup_non_model_data_ratio))
+            expected = max(expected, self._unmeasured() + self.collector.spillable_bytes())
         return self.agree(self.device.model_bytes() + cuda_demand + expected - self.device.capacity)
+
+    def _unmeasured(self) -> int:
+        """What a layer may take during the warm-up. One of a very long row may take all of the device."""
+        capacity, spillable = self.device.capacity, self.device.spillable
+        of_long_row = min(WARMUP_INPUTS_A_LAYER * spillable.input_bytes, capacity) if spillable else 0
+        return max(int(capacity * self.warmup_non_model_data_ratio), of_long_row)
 
     def eviction_order(self, held: list[StatefulTensor], compute_list: Uses, compute_idx: int) -> list[StatefulTensor]:
         return farthest_first(held, compute_list, compute_idx)

@@ -21,7 +21,7 @@ class MemStatsCollector:
     def __init__(self, device: Device | None = None) -> None:
         self.device = device or default_device()
         self.rises: dict[Hashable, int] = {}
-        self.peak_non_model = 0
+        self.peak_non_model = 0  # without the activations that could have left
         self.growth = 1.0  # how much larger this batch may be than any recorded one
         self._period: Hashable = None
         self._count = self._model = self._other = self._rise = self._announced = 0
@@ -44,7 +44,7 @@ class MemStatsCollector:
     def announce(self, nbytes: int) -> None:
         """This period will take `nbytes` more than now, whatever the record says."""
         self._announced = max(self._announced, self.non_model_data() + nbytes)
-        self.peak_non_model = max(self.peak_non_model, self._announced)
+        self.peak_non_model = max(self.peak_non_model, self._announced - self.spillable_bytes())
 
     def note_model_data(self) -> None:
         """Call on both sides of a change in model data, so that it is not taken for other memory."""
@@ -52,7 +52,21 @@ class MemStatsCollector:
         self._model = self.device.model_bytes()
         if self._period is not None:
             self._rise = max(self._rise, peak - self._other)
-            self.peak_non_model = max(self.peak_non_model, peak)
+            self.peak_non_model = max(self.peak_non_model, peak - self.spillable_bytes())
+
+    def spillable_bytes(self) -> int:
+        return self.device.spillable.device_bytes() if self.device.spillable else 0
+
+    @contextmanager
+    def spilling(self) -> Iterator[None]:
+        """Activations leave the device in here. The rest of the period, and its forecast, start from that much less."""
+        self.note_model_data()
+        before = self.non_model_data()
+        yield
+        freed = before - self.non_model_data()
+        self._other -= freed
+        self._announced -= freed
+        self.device.take_peak()
 
     def _end_period(self) -> None:
         # Only a whole period enters the record, or a new one would be forecast from its own first moment.

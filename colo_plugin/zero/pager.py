@@ -199,6 +199,8 @@ class Pager:
         elif not self.current.reads or _missing(unit):
             self.current.reads = True
             self._gather(unit)
+        if is_new and self.context.state.is_forward:
+            self._spill_ahead(unit)
 
     def _start_period(self, unit: Unit) -> None:
         self._release()
@@ -206,10 +208,32 @@ class Pager:
         for chunk in unit.chunks:
             self.by_recency[chunk] = self.by_recency.pop(chunk)
         if self.auto:
+            self._finish_spilling()
             is_backward = is_in_autograd()
             self.collector.sample((self.activity, unit, is_backward))
             self.collector.growth = MARGIN * self.trace.growth(unit, is_backward)
         self.on_period()
+
+    def _spill_ahead(self, unit: Unit) -> None:
+        """Activations that the next layer would push out leave while this one runs."""
+        if self.auto and (spillable := self.device.spillable) and self.activity == TRAINING:
+            demand = self._bytes_to_gather(unit.chunks) + 2 * spillable.input_bytes
+            spillable.start_downloads(self.auto.excess(demand, warmup=not self.trace.known))
+
+    def _finish_spilling(self) -> None:
+        if self.device.spillable:
+            with self.collector.spilling():
+                self.device.spillable.finish_downloads()
+
+    def _make_room_by_spilling(self, demand: int, is_warmup: bool) -> bool:
+        """Activations go before model data, since they take no collective and no work of the host."""
+        assert self.auto is not None
+        excess = self.auto.excess(demand, is_warmup)
+        if excess > 0 and self.device.spillable:
+            self.device.spillable.start_downloads(excess)
+            self._finish_spilling()
+            excess = self.auto.excess(demand, is_warmup)
+        return excess <= 0
 
     def _pin_current(self) -> None:
         for tensor in self.current.tensors() if self.current else ():
@@ -285,7 +309,7 @@ class Pager:
         is_warmup = not trace.known
         self._note_model_data()
         if self.auto:
-            if self.auto.excess(demand, is_warmup) <= 0:
+            if self._make_room_by_spilling(demand, is_warmup):
                 return
             if self._make_room_behind_reduction(demand, is_warmup):
                 return
@@ -317,9 +341,12 @@ class Pager:
         return True
 
     def drop_spare_weights(self) -> None:
-        """The device ran out although the forecast fitted. This takes no collective, so one rank may do it alone."""
+        """The device ran out although the forecast fitted. Without tp it takes no collective, so one rank may do it."""
         for tensor in self._held(can_reduce=False):
             tensor.evict()
+        if self.device.spillable:
+            self.device.spillable.start_downloads(self.device.capacity)
+            self._finish_spilling()
 
     def _reshard_idle(self) -> None:
         """A tied embedding stays for the step: as the head it is there at the peak of memory anyway."""

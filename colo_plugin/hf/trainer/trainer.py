@@ -48,7 +48,6 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
         "auto_find_batch_size": "`colo plan` tells what fits",
         "save_on_each_node": "use a folder that all machines share",
         "sync_ref_model": "it reads sharded weights outside their modules",
-        "activation_offloading": "use gradient checkpointing",
     }
     for name, fix in unsupported.items():
         if getattr(args, name, False):
@@ -60,7 +59,7 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
     yield from trl_support.generation_problems(args, splits_model)
 
 
-class ColoTrainer(Runs, Trainer):
+class ColoTrainer(trl_support.OffloadsActivations, Runs, Trainer):
     """Mixed into a Trainer that uses the plugin, just above the library's class, so a subclass's methods run first."""
 
     _colo_is_mixin = True
@@ -82,7 +81,7 @@ class ColoTrainer(Runs, Trainer):
         hand_over(self, given, self._colo_plugin._settings)
 
     def create_accelerator_and_postprocess(self) -> None:
-        plugin = self._colo_plugin
+        plugin = self._colo_plugin = trl_support.with_offloading(self._colo_plugin, self.args)
         hand_over(self, [self.args], plugin._settings)  # a subclass, or Trainer itself, may have made others
         liger.stand_in(self.args)
         if rivals := rival_problems(lambda key: getattr(self.args, key, None)):
@@ -96,6 +95,7 @@ class ColoTrainer(Runs, Trainer):
 
     def _colo_after_init(self) -> None:
         self.model = self.model_wrapped = requests.plain(self.model)
+        self._colo_take_over_offloading()
         settings = self.colo.settings
         own = _argument_problems(self.args, settings.splits_model)
         refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
