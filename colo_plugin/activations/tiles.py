@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from colo_plugin.activations.tile_plan import mlp_tile_length
 from colo_plugin.activations.tokenwise import is_tokenwise
 from colo_plugin.ops.linear import as_rows, compute_dtype
+from colo_plugin.ops.tokens.shard import on_own_tokens
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
@@ -98,7 +99,7 @@ class Tiles:
     def _run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not self._is_tiled(block):
             return forward(*args, **kwargs)
-        return self._run_tokens(self._candidates[block], forward, args[0])
+        return on_own_tokens(partial(self._run_tokens, self._candidates[block], forward), args[0])
 
     def _run_tokens(self, width: int, forward: Forward, x: torch.Tensor) -> torch.Tensor:
         num_tokens = x.shape[:-1].numel()
@@ -113,7 +114,7 @@ def _run_tiles(forward: Forward, rows: torch.Tensor, length: int) -> list[torch.
         return [forward(tile) for tile in rows.split(length)]
     if not rows.requires_grad:
         return [checkpoint(forward, tile, use_reentrant=False) for tile in rows.split(length)]
-    if isinstance(torch._C._current_autograd_node(), CheckpointFunction._backward_cls):  # type: ignore[attr-defined]
+    if isinstance(torch._C._current_autograd_node(), CheckpointFunction._backward_cls):
         # Nodes that are made in backward have another thread's numbers, by which no forward pass can be found again.
         return [checkpoint(forward, tile, use_reentrant=True) for tile in rows.split(length)]
     # A layer's recomputation stops at the last tensor that it saved. So the rows are saved once, before any tile runs,

@@ -80,7 +80,11 @@ def is_tokenwise(block: nn.Module, structure: ModelStructure) -> bool:
     """Whether `block(x)` is. Its own weights and buffers are out of the trace's reach, so it may read none."""
     if not all(map(_has_class_forward, block.modules())):
         return False
-    try:
-        return all(isinstance(_stand_in(block, structure, mode)(_tokens()), _Tokens) for mode in (True, False))
-    except Exception:  # a model's own code may raise anything
-        return False
+    with torch.random.fork_rng([]):
+        before = torch.get_rng_state()
+        try:
+            outputs = [_stand_in(block, structure, is_training)(_tokens()) for is_training in (True, False)]
+        except Exception:  # a model's own code may raise anything
+            return False
+        draws_for_whole_row = not torch.equal(before, torch.get_rng_state())
+    return not draws_for_whole_row and all(isinstance(output, _Tokens) for output in outputs)
