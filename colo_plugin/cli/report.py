@@ -15,6 +15,7 @@ from colo_plugin.cli.report_page import render_page
 
 PAGE_NAME = "colo_report.html"
 MOST_RANKS = 8
+MOST_LAYERS = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,9 @@ def _summarize(report: Record, console: rich.console.Console) -> None:
         console.print(f"These are the {len(ranks)} fullest of {len(report['ranks'])} ranks. The page lists all.")
     places = ["device", "host"] if ranks[0]["device_kind"] != "cpu" else ["device"]
     shown = [tables.memory(ranks, place) for place in places]
-    for title, header, rows in (*shown, tables.prediction(report), tables.time_spent(ranks), tables.transfers(ranks)):
+    shown += [tables.prediction(report), tables.time_spent(ranks), tables.transfers(ranks)]
+    shown.append(tables.expert_load(tables.least_even(tables.used_experts(report), MOST_LAYERS)))
+    for title, header, rows in shown:
         if rows:
             table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
             for index, label in enumerate(header):

@@ -23,6 +23,7 @@ _STEP = {
 }
 _RANK = {
     **dict.fromkeys(("rank", "tp_rank", "pp_rank", "dp_rank"), int),
+    **dict.fromkeys(("cp_rank", "ep_rank"), (None, int)),
     "device_kind": str,
     "capacity_bytes": (None, float),
     "peak_device_bytes": float,
@@ -34,13 +35,21 @@ _RANK = {
 }
 _LAYOUT = {
     **dict.fromkeys(("tp_degree", "pp_degree", "dp_degree", "zero_stage"), int),
-    "zero_shard_degree": (None, int),
+    **dict.fromkeys(("zero_shard_degree", "cp_degree", "ep_degree"), (None, int)),
     "placement": (None, str),
     "schedule": (None, str),
     "sequence_parallel": bool,
+    "offload_activations": (None, bool),
 }
 _PREDICTED = {"peak_device_bytes": float, "device": _SIZES, "host_bytes": float}
-_REPORT = {"model": str, "layout": _LAYOUT, "predicted": (None, _PREDICTED), "ranks": [_RANK]}
+_EXPERTS = {"name": str, "rows": [int], "rows_by_rank": [int]}
+_REPORT = {
+    "model": str,
+    "layout": _LAYOUT,
+    "predicted": (None, _PREDICTED),
+    "ranks": [_RANK],
+    "experts": (None, [_EXPERTS]),
+}
 _NOUNS = {str: "text", bool: "true or false", int: "a whole number, 0 or more", float: "a number, 0 or more"}
 
 
@@ -67,7 +76,8 @@ def read_report(path: Path) -> Record:
         report = _checked(content, _REPORT, "")
     except ValueError as error:
         raise _damaged(path, str(error)) from None
-    count = report["layout"]["tp_degree"] * report["layout"]["pp_degree"] * report["layout"]["dp_degree"]
+    layout = report["layout"]
+    count = layout["tp_degree"] * layout["pp_degree"] * layout["dp_degree"] * (layout["cp_degree"] or 1)
     report["ranks"].sort(key=lambda rank: rank["rank"])
     numbers = [rank["rank"] for rank in report["ranks"]]
     if not numbers or len(numbers) != count or numbers != list(range(count)):

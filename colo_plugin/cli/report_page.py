@@ -11,6 +11,7 @@ from colo_plugin.cli.report_file import ACTIVITIES, CATEGORIES, Record
 from colo_plugin.config import format_bytes
 
 MOST_BARS, MOST_TIMELINES = 16, 8
+MOST_LAYERS = 4
 WIDTH, LEFT, RIGHT, BAR_PITCH = 860, 76, 840, 26
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5b6577; --rule: #dde1e8; --paper: #fff }
@@ -30,7 +31,7 @@ tr > :first-child { text-align: left; padding-left: 0 }
 .legend .peak { width: 2px; --color: var(--ink) }
 .legend .capacity { height: 2px; --color: #d22f27; vertical-align: middle }
 rect, polygon { fill: var(--color) }
-.parameters, .compute { --color: #0072b2 } .gradients, .communication { --color: #e69f00 }
+.parameters, .compute, .load { --color: #0072b2 } .gradients, .communication { --color: #e69f00 }
 .optimizer { --color: #009e73 } .other, .idle { --color: #a9b1bf } .phase { --color: var(--rule) }
 """
 
@@ -51,6 +52,8 @@ def render_page(report: Record) -> str:
     waits = _note("Idle is waiting for another pipeline stage. Communication is waiting for any other rank.")
     parts += _section(tables.time_spent(everyone), waits + _time_chart(ranks), "No step was finished.")
     parts += _section(tables.transfers(everyone), if_empty="No model data moved between the host and the device.")
+    if layers := tables.used_experts(report):
+        parts += _section(tables.expert_load(layers), _expert_charts(layers), what="layers")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -65,14 +68,14 @@ def _note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
-def _section(table: tables.Table, chart: str = "", if_empty: str = "") -> list[str]:
+def _section(table: tables.Table, chart: str = "", if_empty: str = "", what: str = "ranks") -> list[str]:
     def line(tag: str, cells: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     lines = line("th", table.header) + "".join(line("td", row) for row in table.rows)
     body = f'<div class="wide"><table>{lines}</table></div>'
     if len(table.rows) > MOST_BARS:
-        body = f"<details><summary>All {len(table.rows)} ranks</summary>{body}</details>"
+        body = f"<details><summary>All {len(table.rows)} {what}</summary>{body}</details>"
     return [f"<h2>{table.title}</h2>", chart + body if table.rows else _note(if_empty)]
 
 
@@ -137,6 +140,33 @@ def _time_chart(ranks: list[Record]) -> str:
     stepped = [rank for rank in ranks if rank["last_step"]]
     rows = [(rank["rank"], {key: rank["last_step"]["seconds"][key] for key in ACTIVITIES}) for rank in stepped]
     return _bars([(*row, {}) for row in rows], False, "time by rank") if rows else ""
+
+
+def _expert_charts(layers: list[Record]) -> str:
+    parts = [_note("A row is a token sent to one expert, counted over the run. These are the least even layers.")]
+    for layer in tables.least_even(layers, MOST_LAYERS):
+        parts += [f"<h3>{escape(layer['name'])}</h3>", _expert_chart(layer["rows"])]
+    return "".join(parts)
+
+
+def _expert_chart(rows: list[int]) -> str:
+    bottom, pitch = 90, (RIGHT - LEFT) / len(rows)
+    scale = (bottom - 10) / max(rows)
+    shapes = [
+        _box(
+            LEFT + index * pitch,
+            bottom - count * scale,
+            0.8 * pitch,
+            count * scale,
+            "load",
+            f"expert {index}: {count:,}",
+        )
+        for index, count in enumerate(rows)
+    ]
+    mean = bottom - sum(rows) / len(rows) * scale
+    shapes += [_line(LEFT, mean, RIGHT, mean, "peak"), _text(LEFT - 8, mean + 4, "mean")]
+    shapes += [_text(LEFT, bottom + 15, "expert 0", "start"), _text(RIGHT, bottom + 15, f"expert {len(rows) - 1}")]
+    return _svg(shapes, bottom + 22, "rows by expert")
 
 
 def _timelines(ranks: list[Record]) -> list[str]:

@@ -26,8 +26,10 @@ def format_seconds(seconds: float) -> str:
 def overview(report: Record) -> list[str]:
     layout, (top,) = report["layout"], fullest(report["ranks"], 1)
     parts = ["tp {tp_degree} x pp {pp_degree} x dp {dp_degree}, ZeRO stage {zero_stage}".format(**layout)]
+    parts += [f"{key} {layout[key]}" for key in ("cp_degree", "ep_degree") if (layout[key] or 1) > 1]
     parts += [f"{key} {layout[key]}" for key in ("zero_shard_degree", "placement", "schedule") if layout[key]]
     parts += ["sequence parallel"] * layout["sequence_parallel"]
+    parts += ["activations offloaded"] * bool(layout["offload_activations"])
     peak, capacity = top["peak_device_bytes"], top["capacity_bytes"]
     share = f", {peak / capacity:.0%} of its {format_bytes(capacity)}" if capacity else ""
     lines = [
@@ -44,12 +46,13 @@ def overview(report: Record) -> list[str]:
 
 
 def memory(ranks: list[Record], place: str) -> Table:
+    axes = ["tp", "pp", "dp", *(axis for axis in ("cp", "ep") if any(rank[f"{axis}_rank"] for rank in ranks))]
     rows = [
-        ["{rank} ({tp_rank}, {pp_rank}, {dp_rank})".format(**rank)]
+        [f"{rank['rank']} ({', '.join(str(rank[f'{axis}_rank']) for axis in axes)})"]
         + [format_bytes(size) for size in (*(rank[place][key] for key in CATEGORIES), rank[f"peak_{place}_bytes"])]
         for rank in ranks
     ]
-    return Table(f"{place.capitalize()} memory", ["rank (tp, pp, dp)", *CATEGORIES, "peak"], rows)
+    return Table(f"{place.capitalize()} memory", [f"rank ({', '.join(axes)})", *CATEGORIES, "peak"], rows)
 
 
 def prediction(report: Record) -> Table:
@@ -75,6 +78,36 @@ def time_spent(ranks: list[Record]) -> Table:
             shares = [f"{seconds[key] / total:.0%}" for key in ACTIVITIES]
             rows.append([str(rank["rank"]), *shares, format_seconds(total)])
     return Table("Time in the last step", ["rank", *ACTIVITIES, "step"], rows)
+
+
+def used_experts(report: Record) -> list[Record]:
+    return [layer for layer in report["experts"] or () if any(layer["rows"]) and any(layer["rows_by_rank"])]
+
+
+def imbalance(rows: list[int]) -> float:
+    return max(rows) * len(rows) / sum(rows)
+
+
+def least_even(layers: list[Record], count: int) -> list[Record]:
+    """The `count` layers whose busiest rank is the furthest above the mean, the worst first."""
+    return sorted(layers, key=lambda layer: -imbalance(layer["rows_by_rank"]))[:count]
+
+
+def expert_load(layers: list[Record]) -> Table:
+    def busiest(rows: list[int]) -> str:
+        return f"{rows.index(max(rows))}: {imbalance(rows):.2f}x"
+
+    rows = [
+        [
+            layer["name"],
+            f"{sum(layer['rows']):,}",
+            busiest(layer["rows_by_rank"]),
+            busiest(layer["rows"]),
+            f"{layer['rows'].count(0)} of {len(layer['rows'])}",
+        ]
+        for layer in layers
+    ]
+    return Table("Expert load against the mean", ["layer", "rows", "busiest ep rank", "busiest expert", "unused"], rows)
 
 
 def transfers(ranks: list[Record]) -> Table:

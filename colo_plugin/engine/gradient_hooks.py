@@ -1,7 +1,8 @@
 """Runs a script's hooks on parameters. Each sees its replica's whole gradient of one microbatch, as under DDP.
 
 A hooked parameter's gradient waits until the microbatch's backward pass has ended. It is then made whole on all the
-ranks of the replica, and what the hooks make of it joins the step's gradient.
+ranks of the replica, and what the hooks make of it joins the step's gradient. Under ep, an expert's gradient is never
+a single replica's, so its hooks see the mean over those that exchange tokens.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from typing import Any
 
 import torch
 
+from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
+from colo_plugin.params.adoption import EXPERT_REPLICAS
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.flat_shard import FlatShard, whole_shape
 from colo_plugin.tensor.share import spread_block
@@ -36,7 +39,7 @@ class GradientHooks:
     def begin(self, params: Sequence[ManagedParam]) -> bool:
         """Before each microbatch's backward pass, on every rank. If it returns true, call `deliver` after the pass."""
         # A pipeline changes its schedule for hooks, which its replicas must do alike.
-        group = self.mesh.world if self.mesh.pp.size > 1 else self.mesh.replica
+        group = self.mesh.world if self.mesh.pp.size > 1 else self._sharers(of_experts=self.mesh.ep.size > 1)
         flags: Sequence[int] = [bool(param.hooks or param.post_accumulate_hooks) for param in params]
         if not group.any(any(flags), "whether parameters have hooks"):
             return False
@@ -45,6 +48,15 @@ class GradientHooks:
         for param in self._hooked:
             param.capture = partial(self._capture, param)
         return True
+
+    def _sharers(self, of_experts: bool) -> Group:
+        """The ranks on which a hook sees the same gradient."""
+        return self.mesh.group(*EXPERT_REPLICAS) if of_experts else self.mesh.replica
+
+    def _meet(self, of_experts: bool) -> None:
+        """A peer may first have a gradient to evict."""
+        if of_experts or self.mesh.cp.size > 1:
+            self.store.meet("ep" if of_experts else "cp", "run the hooks on parameters")
 
     def _place(self, param: ManagedParam) -> torch.device:
         """Where a whole gradient waits. A layout that keeps none on the device has no room for it there."""
@@ -64,26 +76,33 @@ class GradientHooks:
         """Inside a backward pass of the engine."""
         self.store.context.run_overlapped()
         hooked, self._hooked = self._hooked, []
-        replica = self.mesh.replica
+        self._deliver_all([param for param in hooked if not param.spec.experts], of_experts=False)
+        if experts := [param for param in hooked if param.spec.experts]:
+            self._deliver_all(experts, of_experts=True)
+        if self.store.context.state.is_last_backward:
+            self.flush()
+
+    def _deliver_all(self, hooked: Sequence[ManagedParam], of_experts: bool) -> None:
+        replica = self._sharers(of_experts)
         nearness = replica.size - replica.index  # its maximum names the first rank
         facts = []
         for param in hooked:
             param.capture = None
             facts.append(int(param in self._captured))
             facts += [nearness * bool(hooks) for hooks in (param.hooks, param.post_accumulate_hooks)]
+        self._meet(of_experts)
         facts = replica.all_reduce_max(facts, "which hooks to run")
         for index in reversed(range(len(hooked))):  # roughly the order of backward
             has_gradient, first_hook, first_post_hook = facts[3 * index : 3 * index + 3]
             if has_gradient:
-                self._deliver(hooked[index], first_hook, first_post_hook)
-        if self.store.context.state.is_last_backward:
-            self.flush()
+                self._meet(of_experts)
+                self._deliver(hooked[index], replica, first_hook, first_post_hook)
 
     @torch.no_grad()
-    def _deliver(self, param: ManagedParam, first_hook: int, first_post_hook: int) -> None:
-        replica, scale = self.mesh.replica, self.hidden_scale()
+    def _deliver(self, param: ManagedParam, replica: Group, first_hook: int, first_post_hook: int) -> None:
+        scale = self.hidden_scale()
         with self.store.device.on_host():
-            grad = self._make_whole(param).div_(scale)
+            grad = self._make_whole(param, replica).div_(scale)
             for hook in list(param.hooks.values()):
                 grad = _run_hook(param, hook, grad)
             if first_hook:
@@ -91,30 +110,31 @@ class GradientHooks:
             if param in self._accumulated:
                 grad = grad + self._accumulated.pop(param).to(grad.device) / scale
             if first_post_hook:
-                if (total := self._run_post_hooks(param, grad, replica.size - first_post_hook)) is not None:
+                if (total := self._run_post_hooks(param, grad, replica, replica.size - first_post_hook)) is not None:
                     self.hold(param, total * scale)
                 return
         self._add(param, grad if scale == 1 else grad * scale)
 
-    def _make_whole(self, param: ManagedParam) -> torch.Tensor:
+    def _make_whole(self, param: ManagedParam, replica: Group) -> torch.Tensor:
         spec, device = param.spec, param.context.device
-        if (local := self._captured.pop(param, None)) is None:
-            whole = torch.zeros(spec.shape, dtype=spec.dtypes.reduced, device=device)
-        elif spec.split or param.is_partial or self.mesh.tp.index == 0:
+        local = self._captured.pop(param, None)
+        if local is not None and (spec.split or param.is_partial or self.mesh.tp.index == 0):
             whole = spread_block(local.to(device), param.layout)
         else:
-            whole = torch.zeros_like(local, device=device)  # the first tp rank has the same
-        self.mesh.replica.all_reduce(whole).wait()
-        return whole.div_(self.mesh.cp.size)  # the cp ranks' gradients are averaged
+            whole = torch.zeros(spec.shape, dtype=spec.dtypes.reduced, device=device)  # or the first tp rank's counts
+        replica.all_reduce(whole).wait()
+        # The cp ranks' gradients are averaged, and so are those of ranks with the same experts.
+        return whole.div_(self.mesh.peers.size // self.mesh.ep.size if spec.experts else self.mesh.cp.size)
 
-    def _run_post_hooks(self, param: ManagedParam, grad: torch.Tensor, source: int) -> torch.Tensor | None:
+    def _run_post_hooks(
+        self, param: ManagedParam, grad: torch.Tensor, replica: Group, source: int
+    ) -> torch.Tensor | None:
         self.visible[param] = grad
         try:
             for hook in list(param.post_accumulate_hooks.values()):
                 hook(param.public)
         finally:
             result = self.visible.pop(param)
-        replica = self.mesh.replica
         if replica.any(result is None and replica.index == source, "whether a hook dropped a gradient"):
             return None
         return replica.broadcast(grad if result is None else _checked(param, result), source)
@@ -125,8 +145,10 @@ class GradientHooks:
             return
         with self.store.gradient(param) as (buffer, is_garbage), self.store.device.on_host():
             local = whole.to(buffer.device)
+            if param.spec.is_split:
+                local = take(local, param.layout)
             if param.spec.split:
-                local = drop_borrowed(take(local, param.layout), param.layout)
+                local = drop_borrowed(local, param.tp_layout)
             (buffer.zero_() if is_garbage else buffer).add_(local, alpha=1 / self.mesh.tp.size**param.is_partial)
 
     def hold(self, param: ManagedParam, whole: torch.Tensor) -> None:

@@ -108,7 +108,7 @@ class ShardedOptimizer:
         if self.is_split and not is_elementwise(self.optimizer, self.engine.context.device):
             refuse([
                 f"{type(self.optimizer).__name__} is not elementwise: on shards it would take other steps than on "
-                "whole weights. Use AdamW or another elementwise optimizer, or zero_stage=0 with no tp or pp."
+                "whole weights. Use AdamW or another elementwise optimizer, or zero_stage=0 with no tp, pp or ep."
             ])  # fmt: skip
         if isinstance(self.optimizer, torch.optim.Adam):
             self.store.require_room_for_moments()

@@ -17,7 +17,7 @@ from colo_plugin.engine.activations import offload_activations
 from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
-from colo_plugin.engine.hook_reads import show_weights_to_hooks
+from colo_plugin.engine.hook_reads import STAGE_PEERS, show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.expert_parallel.layers import share_out_experts
@@ -27,7 +27,7 @@ from colo_plugin.ops.fused.install import Fusions, start_kernels
 from colo_plugin.ops.logits import Head
 from colo_plugin.ops.loss_plan import LossPlan, plan_loss
 from colo_plugin.ops.tuning import tune_linears
-from colo_plugin.params.adoption import EXPERT_WEIGHTS, adopt, publish
+from colo_plugin.params.adoption import EXPERT_REPLICAS, EXPERT_WEIGHTS, adopt, publish
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
@@ -72,7 +72,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.pipeline:
         engine.pipeline.stages.add(structure, plan.partition, plan.buffer_stages, patches)
     engine.buffers.add(structure.root, plan.buffer_stages, patches)
-    show_weights_to_hooks(structure.root, params, patches)
+    show_weights_to_hooks(structure.root, params, engine.store, patches)
     run_calls_in_engine(structure, engine, patches)
     guard(structure, params, engine, patches)
 
@@ -109,8 +109,8 @@ def _open_groups(plan: Plan, engine: Engine, num_elements: int) -> None:
     mesh, specs = engine.mesh, plan.specs.values()
     for axes in sorted({axes for spec in specs for axes in (spec.shard_axes, spec.replicate_axes)}):
         mesh.group(*axes)
-    if mesh.ep.size > 1:
-        mesh.group(*EXPERT_WEIGHTS)
+    for axes in (EXPERT_WEIGHTS, EXPERT_REPLICAS, STAGE_PEERS) if mesh.ep.size > 1 else ():
+        mesh.group(*axes)
     mesh.widen_windows(num_elements)
     for pp_stages in sorted({spec.pp_stages for spec in specs if len(spec.pp_stages) > 1}):
         mesh.across_stages(pp_stages)

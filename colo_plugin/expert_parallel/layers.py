@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from colo_plugin.ops.linear import compute_dtype
 from colo_plugin.params.module_view import params_of, params_within
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.slots import Forward, Slot, wrap_forward
+from colo_plugin.params.slots import Forward, Slot, slots_of, wrap_forward
 from colo_plugin.params.structure import ModelStructure, lineage
 
 Meet = Callable[[str], None]  # waits on the host until the group's ranks have all come to the step that it names
@@ -58,13 +58,13 @@ def share_out_experts(
 
 
 @contextmanager
-def own_experts_only(module: nn.Module) -> Iterator[None]:
+def own_experts_only(module: nn.Module, rows: torch.Tensor | None = None) -> Iterator[None]:
     """Inside it, an experts module looks as if it had been built with this rank's experts. Others stay as they are."""
     with Patches() as patches:
-        if params := [param for param in params_within(module) if param.spec.experts]:
-            patches.set(module, "num_experts", params[0].local_shape[0])
-        for param in params:
-            patches.set(param, "shows_own_experts", True)
+        for param in params_within(module):
+            if param.spec.experts and rows is not None:
+                patches.set(module, "num_experts", param.local_shape[0])
+                patches.set(param, "experts_dtype", compute_dtype(rows))
         yield
 
 
@@ -105,7 +105,7 @@ class _Experts:
         """A probe may fail on one rank alone, so nothing travels, and this rank's experts stand in for all."""
         if not self.num_own:
             return hidden * weights[:, :1].to(hidden.dtype) * 0
-        with own_experts_only(self.module):
+        with own_experts_only(self.module, hidden):
             return forward(hidden, choices % self.num_own, weights)
 
     def _exchange(
@@ -122,11 +122,21 @@ class _Experts:
         tokens = hidden.to(compute_dtype(hidden))
         rows, weights = dispatch(anchor if needs_gradient else None, *to_rows(tokens, weights, routing))
         if len(rows):
-            with own_experts_only(self.module):
-                rows = forward(rows, routing.expert_ids().unsqueeze(1), weights).to(tokens.dtype)
+            rows = self._run_own(forward, rows, routing.expert_ids().unsqueeze(1), weights)
         # With no rows, the empty input stands for the result, so backward still reaches both exchanges.
         (rows,) = combine(anchor if needs_gradient or learns else None, rows)
         return to_tokens(rows, routing).to(hidden.dtype)
+
+    def _run_own(self, forward: Forward, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        # All that autocast would do for the grouped forward is to widen each row, for a sum that has one term.
+        autocast = torch.autocast(rows.device.type, enabled=False) if self._is_grouped() else nullcontext()
+        with own_experts_only(self.module, rows), autocast:
+            return forward(rows, ids, weights).to(rows.dtype)
+
+    def _is_grouped(self) -> bool:
+        slots = slots_of(self.module)
+        kind = getattr(self.module.config, "_experts_implementation", None)
+        return kind in ("grouped_mm", "auto") and slots is not None and slots.inner is None
 
     def _exchanges(self, routing: Routing) -> tuple[Exchange, Exchange]:
         def meeting(step: str) -> Callable[[], None]:

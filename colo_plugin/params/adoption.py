@@ -28,6 +28,7 @@ from colo_plugin.tensor.share import Share
 from colo_plugin.tensor.transfer import drop_borrowed, take
 
 EXPERT_WEIGHTS: Axes = ("pp", "ep", "tp")  # together, these ranks hold one copy of the experts
+EXPERT_REPLICAS: Axes = ("pp", "peers", "tp")  # the fewest whole replicas that do
 
 
 def adopt(

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from colo_plugin.comm.group import Group
+from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.config import Refusal
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.public import LINK, NATIVE, Hooks
@@ -131,8 +131,9 @@ class ManagedParam:
         self.storage = storage
         self.ep = ep if ep and spec.experts else Group.alone()  # the ranks that share out its experts
         self.layout, self.tp_layout = _layouts(spec, context.tp, self.ep)
+        self.own_experts = slice(*self.layout.block(world_rank())[0][0]) if spec.experts else None
         self.local_shape = spec.local_shape(context.tp.index, self.ep.index)
-        self.shows_own_experts = False  # inside its module's forward
+        self.experts_dtype: torch.dtype | None = None  # of their products, while its experts' forward runs
         # These two follow from how the block around it runs, which only a probe can tell.
         self.is_partial = False  # replicated, but each tp rank sees only a part of its gradient
         self.view: LocalView | None = None
@@ -291,19 +292,18 @@ class ManagedParam:
 
     def _read_experts(self) -> torch.Tensor:
         device = self.context.device
-        if not self.shows_own_experts:
+        if self.experts_dtype is None:
             message = (
                 f"ep_degree has shared out the experts of {self.spec.name}, so inside the model only their own forward "
                 "can read it. Read it between passes, with `colo_plugin.gathered(model)`, or remove ep_degree."
             )
             return unreadable(self.spec.shape, self.dtype, device, message)
         # Autocast leaves grouped products alone, and a GPU has no grouped kernel for float32.
-        is_cast = len(self.spec.shape) == 3 and self.dtype == torch.float32 and torch.is_autocast_enabled(device.type)
-        dtype = torch.get_autocast_dtype(device.type) if is_cast else self.dtype
+        dtype = self.experts_dtype if len(self.spec.shape) == 3 and self.dtype == torch.float32 else self.dtype
         if self.spec.split and self.view is None:
             whole = Deferred(self.tp_layout.shape, dtype, device, cache(lambda: self._gather_over_tp().to(dtype)))
             return ReadParam.apply(self.anchor, self, whole, True)
-        if is_cast:
+        if dtype != self.dtype:
             cast = Deferred(self.local_shape, dtype, device, partial(self.local_as, dtype))
             return ReadParam.apply(self.anchor, self, cast, False)
         return self.read_local() * 0 if self.view and self.view.is_zeroed else self.read_local()

@@ -16,7 +16,8 @@ from colo_plugin.tensor.operations import METADATA, operation_name
 from colo_plugin.tensor.source_file import source_file_of
 
 aten = torch.ops.aten
-Make = Callable[[], torch.Tensor]
+Rows = slice | None  # of dim 0; `None` is the whole, which may have no dims
+Make = Callable[[Rows], torch.Tensor]
 
 _NEEDS_MEMORY = {"data_ptr", "register_hook", "register_post_accumulate_grad_hook", "set"}
 _NEEDS_NO_VALUES = (METADATA | {"grad"}) - _NEEDS_MEMORY
@@ -27,6 +28,20 @@ _VIEWS = {
     aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
 }  # fmt: skip
 _COPIES = {aten._to_copy, aten.clone, aten.cat, aten.stack}
+
+
+def _cut(values: torch.Tensor, rows: Rows) -> torch.Tensor:
+    return values if rows is None else values[rows]
+
+
+def _keeps_rows(func: Any, args: Any, ndim: int) -> bool:
+    """Whether each row of the result, which has `ndim` dims, comes from the same row of the inputs."""
+    packet = func.overloadpacket
+    if packet in (aten.cat, aten.stack, aten.transpose):
+        return len(args) > 1 and all(dim % ndim for dim in args[1:])
+    if packet is aten.permute:
+        return args[1][0] % ndim == 0
+    return packet in (aten.alias, aten.clone, aten._to_copy)
 
 
 class _Stored:
@@ -41,9 +56,9 @@ class _Stored:
         if self.file is not None:
             self.file.check()
 
-    def read(self, dtype: torch.dtype) -> torch.Tensor:
+    def read(self, dtype: torch.dtype, rows: Rows) -> torch.Tensor:
         self.check()  # reading a truncated file would end the process
-        values = self.mapped.to(dtype)
+        values = _cut(self.mapped, rows).to(dtype)
         self.check()
         return values
 
@@ -62,13 +77,13 @@ class _Source:
         self.pinned: torch.Tensor | None = None
         self.is_lent = False
 
-    def __call__(self) -> torch.Tensor:
-        return self.make() if self.pinned is None else self.pinned
+    def __call__(self, rows: Rows = None) -> torch.Tensor:
+        return self.make(rows) if self.pinned is None else _cut(self.pinned, rows)
 
     def pin(self) -> torch.Tensor:
         if self.pinned is None:
             with torch.inference_mode(False), torch.no_grad():
-                values = self.make()
+                values = self.make(None)
                 # An edit would show in the copies that are still pending, and a change of the file in the weight.
                 is_shared = self.is_lent or values is self.origin.mapped
                 self.pinned, self.mapped = values.clone() if is_shared else values, None
@@ -77,25 +92,29 @@ class _Source:
     def lend(self) -> Make:
         """The present values, whatever is edited later. The borrower must not write to them."""
         self.is_lent = True
-        return self.make if self.pinned is None else self.pinned.clone().detach
+        return self.make if self.pinned is None else partial(_cut, self.pinned.clone())
 
 
 class _View(_Source):
-    def __init__(self, base: _Source, view: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, base: _Source, view: Callable[[torch.Tensor], torch.Tensor], keeps_rows: bool = False) -> None:
         self.base = base
+        self.keeps_rows = keeps_rows
         self.view = view
         self.origin = base.origin
         self.mapped = None
 
-    def __call__(self) -> torch.Tensor:
-        return self.view(self.base())
+    def __call__(self, rows: Rows = None) -> torch.Tensor:
+        return _view_of(self.base, self.view, self.keeps_rows, rows)
 
     def pin(self) -> torch.Tensor:
         return self.view(self.base.pin())
 
     def lend(self) -> Make:
-        make, view = self.base.lend(), self.view
-        return lambda: view(make())
+        return partial(_view_of, self.base.lend(), self.view, self.keeps_rows)
+
+
+def _view_of(make: Make, view: Callable[[torch.Tensor], torch.Tensor], keeps_rows: bool, rows: Rows) -> torch.Tensor:
+    return view(make(rows)) if keeps_rows else _cut(view(make(None)), rows)
 
 
 class OnDisk(Deferred):
@@ -126,7 +145,9 @@ class OnDisk(Deferred):
     def _copy(self, dtype: torch.dtype, device: torch.device) -> OnDisk:
         make, mapped = self.source.lend(), self.source.mapped
         is_exact = mapped is not None and (self.dtype == mapped.dtype or self.itemsize > mapped.itemsize)
-        source = _Source(lambda: make().to(device, dtype, copy=True), self.source.origin, mapped if is_exact else None)
+        source = _Source(
+            lambda rows: make(rows).to(device, dtype, copy=True), self.source.origin, mapped if is_exact else None
+        )
         return self._like(self, source, dtype, device, self.is_raw)
 
     def _in_my_role(self, value: torch.Tensor) -> torch.Tensor:
@@ -226,29 +247,39 @@ class OnDisk(Deferred):
         options = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory")}
         like = func(*tree_map_only(OnDisk, on_meta, args), **options)
         wrap = partial(cls._like, device=kwargs.get("device") or first.device, is_raw=True)
+        keeps_rows = isinstance(like, torch.Tensor) and like.dim() > 0 and _keeps_rows(func, args, like.dim())
         if func.overloadpacket in _COPIES:
             lent = tree_map_only(OnDisk, lambda x: _Source(x.source.lend(), x.source.origin), args)
 
-            def make() -> torch.Tensor:
-                return func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs)
+            def make(rows: Rows) -> torch.Tensor:
+                if rows is not None and func.overloadpacket is aten.stack and not keeps_rows:
+                    return func([part() for part in lent[0][rows]])  # such as some of a layer's experts
+                if keeps_rows:
+                    return func(*tree_map_only(_Source, lambda part: part(rows), lent), **kwargs)
+                return _cut(func(*tree_map_only(_Source, _Source.__call__, lent), **kwargs), rows)
 
             return wrap(like, _Source(make, first.source.origin))
         rest = args[1:]
         if isinstance(like, torch.Tensor):
-            return wrap(like, _View(first.source, lambda base: func(base, *rest, **kwargs)))
+            return wrap(like, _View(first.source, lambda base: func(base, *rest, **kwargs), keeps_rows))
         return [
             wrap(part, _View(first.source, lambda base, i=i: func(base, *rest, **kwargs)[i]))  # type: ignore[misc]
             for i, part in enumerate(like)
         ]
 
 
-def cheapest_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of `tensor`, to be copied into its dtype. They may be in the file's, so a slice reads only itself."""
+def cheapest_view(tensor: torch.Tensor, rows: Rows = None) -> torch.Tensor:
+    """The values of `tensor`, to be copied into its dtype. They may be in the file's, so a slice reads only itself.
+
+    Of a tensor that is stacked from many in the file, only `rows` are read.
+    """
     if isinstance(tensor, OnDisk) and tensor.source.mapped is not None:
         tensor.source.origin.check()
         tensor.source.origin.was_viewed = True
-        return tensor.source.mapped
-    return realize(tensor).detach()
+        return _cut(tensor.source.mapped, rows)
+    if isinstance(tensor, OnDisk) and tensor.kept is None:
+        return tensor.source(rows).detach()
+    return _cut(realize(tensor).detach(), rows)
 
 
 def sample_checksum(tensor: torch.Tensor) -> int:

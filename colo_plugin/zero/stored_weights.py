@@ -45,7 +45,7 @@ class StoredWeights:
     def _copy_in(self, param: ManagedParam, whole: torch.Tensor) -> None:
         start, stop, target = self._stored(param)
         if start < stop:
-            block = cut_block(cheapest_view(whole), param.layout.block(world_rank()))
+            block = cut_block(cheapest_view(whole, param.own_experts), param.tp_layout.block(world_rank()))
             target.copy_(block.reshape(-1)[start:stop])
 
     def take_in(self, param: ManagedParam, whole: torch.Tensor) -> None:

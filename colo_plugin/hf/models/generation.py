@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from colo_plugin.config import refuse
 from colo_plugin.engine.engine import Engine
+from colo_plugin.params.adoption import EXPERT_REPLICAS
+from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork
 
 
-def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def generate(engine: Engine, model: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The ranks of one replica sample alike. Replicas may finish at different times."""
     if engine.pipeline and engine.pipeline.stages.run:
         refuse([
@@ -22,8 +26,12 @@ def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs
         ])  # fmt: skip
     given = (*args, kwargs.get("input_ids"), kwargs.get("inputs"))
     prompt = next((x for x in given if torch.is_tensor(x) and not x.is_floating_point()), None)
+    replicas = engine.mesh.replica
+    if engine.mesh.ep.size > 1:
+        replicas = engine.mesh.group(*EXPERT_REPLICAS)
+        method = partial(_in_step_with_peers, engine, model, method)
     if not engine.context.is_running:
-        (engine.mesh.world if engine.store.zero_stage == 3 else engine.mesh.replica).require_all("generate")
+        (engine.mesh.world if engine.store.zero_stage == 3 else replicas).require_all("generate")
     with _as_one_process(engine, prompt, kwargs), engine.context.using(keeps_whole_rows=True):
         kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
         if engine.pipeline:
@@ -32,6 +40,28 @@ def generate(engine: Engine, method: Callable[..., Any], /, *args: Any, **kwargs
             return method(*args, **kwargs)
         with torch.no_grad(), engine.forward_pass(prompt), engine.context.using(has_lazy_logits=False):
             return method(*args, **kwargs | {"synced_gpus": False})
+
+
+def _in_step_with_peers(
+    engine: Engine, model: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A rank that has finished still holds experts, so it runs the model on one token while any peer goes on."""
+
+    def anyone_goes_on(goes_on: bool) -> bool:
+        engine.store.meet("ep", "generate a token")
+        return engine.mesh.peers.any(goes_on, "whether generation goes on")
+
+    def announce(call: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        anyone_goes_on(True)
+        return call(*inputs, **options)
+
+    with Patches() as patches:
+        patches.wrap(model, "_call_impl", announce)
+        output = method(*args, **kwargs)
+    with torch.no_grad():
+        while anyone_goes_on(False):
+            model(input_ids=torch.ones(1, 1, dtype=torch.long, device=engine.context.device), use_cache=False)
+    return output
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def install(sharded: ShardedModel, inner: Any) -> None:
     if inner is None:
         return
     if inner.can_generate():
-        patches.wrap(inner, "generate", partial(generate, sharded.engine))
+        patches.wrap(inner, "generate", partial(generate, sharded.engine, inner))
     # A wrapper may call the backbone alone.
     above_layers = [sharded.structure.modules[name] for name in lineage(next(iter(sharded.structure.stacks), ""))]
     for module in {inner, sharded.root, *filter(names_cache, above_layers)}:

@@ -16,7 +16,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from colo_plugin.comm.group import world_rank
 from colo_plugin.expert_parallel.layers import own_experts_only
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
@@ -85,7 +84,7 @@ class _Adapted:
         return is_paged and torch.is_grad_enabled() and not is_recomputed
 
     def _run(self, active: Active, forward: Forward, /, *args: Any) -> Any:
-        with Patches() as patches, own_experts_only(self.base):  # recomputation may begin here
+        with Patches() as patches, own_experts_only(self.base, *args[:1]):  # recomputation may begin here
             for wrapper, adapter in active:
                 patches.set(self.base, wrapper.parameter_name, self._updated(wrapper, adapter))
             return forward(*args)
@@ -103,9 +102,8 @@ class _Adapted:
 
     def _own_part(self, factor: torch.Tensor, param: ManagedParam, dims: tuple[int, int]) -> torch.Tensor:
         """`factor` has these `dims` in common with the weight. Split experts' adapters are summed over tp."""
-        if param.spec.experts:
-            ((start, stop),) = param.layout.block(world_rank())[0]
-            factor = factor[start:stop]
+        if param.own_experts is not None:
+            factor = factor[param.own_experts]
         experts = [p for p in params_of(self.base).values() if p.spec.split and len(p.spec.shape) == 3]
         if experts and experts[0].view is None:
             return ScaleGradient.apply(factor, 1 / param.context.tp.size)

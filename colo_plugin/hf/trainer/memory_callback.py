@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 from colo_plugin.checkpoint.files import write_json
 from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
+from colo_plugin.expert_parallel import load
 from colo_plugin.hf.session import Session
 from colo_plugin.memory.device import Kind, Place
 
@@ -60,13 +61,23 @@ class MemoryCallback(TrainerCallback):
         largest = mesh.world.all_reduce_max([*sizes.values(), *tokens], "the memory statistics")
         seconds, self.num_tokens, self.since = time.perf_counter() - self.since, 0, time.perf_counter()
         memory = {key: round(size / 2**30, 4) for key, size in zip(sizes, largest, strict=False)}
-        return {"tokens_per_second": round(sum(largest[len(sizes) :]) / seconds, 1), **memory}
+        balance = load.summarize(self._merged(statistics.expert_load.take_recent()), mesh.ep.size)
+        return {"tokens_per_second": round(sum(largest[len(sizes) :]) / seconds, 1), **memory, **balance}
+
+    def _merged(self, counts: load.Counts) -> load.Counts:
+        """Over all stages and expert-parallel groups. The ranks of one group have the same counts. Collective."""
+        mesh = self.session.ensure_mesh()
+        if mesh.ep.size == 1:
+            return {}
+        is_first = mesh.ep.index == mesh.tp.index == 0
+        return load.merge(mesh.world.all_gather_object(counts if is_first else {}, "the experts' load"))
 
     def on_train_end(self, args: Any, *_: Any, model: Any = None, **__: Any) -> None:
         session = self.session
         ranks = session.ensure_mesh().world.all_gather_object(
             session.ensure_engine().statistics.of_this_rank(), "the memory report"
         )
+        experts = self._merged(session.ensure_engine().statistics.expert_load.total)
         if session.ensure_mesh().world.index == 0:
             report = {
                 "version": REPORT_VERSION,
@@ -74,6 +85,10 @@ class MemoryCallback(TrainerCallback):
                 "layout": layout_of(session),
                 "predicted": session.estimate and session.estimate.as_report(),
                 "ranks": ranks,
+                "experts": [
+                    {"name": name, "rows": rows, "rows_by_rank": load.rows_by_rank(rows, session.settings.ep)}
+                    for name, rows in experts.items()
+                ],
             }
             path = Path(args.output_dir) / REPORT_NAME
             try:
@@ -90,9 +105,12 @@ def layout_of(session: Session) -> dict[str, Any]:
         "tp_degree": settings.tp,
         "pp_degree": settings.pp,
         "dp_degree": dims.dp,
+        "cp_degree": dims.cp,
+        "ep_degree": dims.ep,
         "zero_stage": settings.zero,
         "zero_shard_degree": dims.dp_shard if dims.dp_shard > 1 and dims.dp_replicate > 1 else None,
         "placement": settings.placement,
         "schedule": pipeline.schedule if pipeline else None,
         "sequence_parallel": bool(settings.sequence_parallel),
+        "offload_activations": bool(settings.offload_activations),
     }
