@@ -6,9 +6,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from torch import nn
 
+from colo_plugin.context_parallel.heads import deal_heads
 from colo_plugin.params.structure import ModelStructure, is_transposed
 from colo_plugin.tensor.layout import span_length
 from colo_plugin.tensor_parallel.plan import RegionPlan, TensorPlan
@@ -42,21 +44,23 @@ class LayerShape:
     expert_multiplications: int = 0  # the experts' part of `multiplications`
     expert_width: int = 0  # inside the experts that a token goes to
 
-    def attention_share(self, cp: int) -> tuple[float, float]:
-        """The busiest cp rank's share of the query heads, and of the KV heads that they read."""
-        if not self.num_heads:
-            return 1 / cp, 1 / cp
-        num_own = math.ceil(self.num_heads / cp)
-        return num_own / self.num_heads, math.ceil(num_own * self.num_kv_heads / self.num_heads) / self.num_kv_heads
-
     def exchanged_widths(self, cp: int) -> tuple[float, float]:
-        """`attention_width` and `kv_width` as attention sees them under cp, for each token of this rank."""
-        of_queries, of_kv = self.attention_share(cp)
+        """`attention_width` and `kv_width` as the busiest cp rank attends with them, for each of its own tokens."""
+        if cp == 1 or not self.num_heads:
+            return self.attention_width, self.kv_width
+        of_queries, of_kv = _largest_shares(self.num_heads, self.num_kv_heads, cp)
         return self.attention_width * of_queries * cp, self.kv_width * of_kv * cp
 
     def expert_load(self, ep: int) -> float:
         """The rows that the rank with the most experts gets for each that it sends, if the router is even."""
         return math.ceil(self.num_experts / ep) * ep / self.num_experts if self.num_experts else 1
+
+
+@lru_cache(maxsize=1024)
+def _largest_shares(num_heads: int, num_kv_heads: int, cp: int) -> tuple[float, float]:
+    dealt = deal_heads(num_heads, num_kv_heads, cp)
+    most_queries = max(len(heads.queries) for heads in dealt)
+    return most_queries / num_heads, max(len(heads.kv) for heads in dealt) / num_kv_heads
 
 
 def _is_norm(module: nn.Module) -> bool:
