@@ -18,7 +18,6 @@ from colo_plugin.planner.shapes import ModelShape, StageShape
 _GRADIENTS_SHARE = 0.4  # of what a layer keeps: the gradients inside its widest block, for a moment
 _GATED_EXPERT = 4  # tensors of an expert's inner width that it keeps
 _INTEGER_BYTES = 5 * 8  # for a token: its id, mask, position, label and shifted label
-_INPUTS_IN_FLIGHT = 2  # of those that are offloaded: one in use, and one on its way
 
 
 class Peak(NamedTuple):
@@ -128,10 +127,10 @@ class Activations:
         if stage.dims.pp > 1:
             postponed = self.num_tokens * self.itemsize * stage.total(lambda layer: layer.linear_sides)
             kept = max(self._most_held(each, kept + boundary, postponed) for each in alike)
-        movable = 0.0
+        passing += self._of_whole_rows(stage)
         if self.settings.offload_activations and self.work.recomputes:
-            movable = max(kept - _INPUTS_IN_FLIGHT * boundary, 0)
-        return Peak(int(kept - movable + passing + self._of_whole_rows(stage)), int(movable))
+            return Peak(int(passing + boundary), int(kept))  # the next input is on its way back
+        return Peak(int(passing + kept), 0)
 
     def _most_held(self, stage: StageShape, kept: float, postponed: float) -> float:
         count = self.num_microbatches if self.schedule == "gpipe" else min(self.num_microbatches, 3 * stage.dims.pp)
