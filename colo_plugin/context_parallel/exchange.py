@@ -94,7 +94,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         _ = ctx.saved_tensors  # so that recomputation starts here on every rank, if it has not yet
-        return None, None, None, *_exchange(*ctx.way_back, grads)
+        to_heads, routes, group = ctx.way_back
+        return None, None, None, *_exchange(to_heads, routes, group, grads)
 
 
 def to_heads(tensors: Sequence[torch.Tensor], routes: Sequence[Route], group: TokenGroup) -> tuple[torch.Tensor, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,16 +34,17 @@ class Attention:
         options = {name: whole_of(value) for name, value in self.options.items()}
         return replace(self, mask=whole_of(self.mask), options=options)
 
-    def run(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, heads: Heads, of: int) -> torch.Tensor:
-        """The tensors have `heads`, out of `of`."""
+    def run(self, tensors: Sequence[torch.Tensor], heads: Heads, num_heads: int) -> torch.Tensor:
+        """On queries, keys and values that have `heads`, out of `num_heads`."""
+        query, key, value = tensors
         if (kv_heads := heads.kv_of_each_query) is not None:
             key, value = (
                 torch.stack([each[head] for head in kv_heads], 1) for each in (key.unbind(1), value.unbind(1))
             )
         own = slice(heads.queries.start, heads.queries.stop)
-        options = {name: _own_heads(name, option, own, of) for name, option in self.options.items()}
+        options = {name: _own_heads(name, option, own, num_heads) for name, option in self.options.items()}
         attributes: dict[str, Any] = {"num_key_value_groups": query.shape[1] // key.shape[1]}
-        attributes["sinks"] = _own_heads("sinks", getattr(self.module, "sinks", None), own, of)
+        attributes["sinks"] = _own_heads("sinks", getattr(self.module, "sinks", None), own, num_heads)
 
         def kernel(*args: Any, **overrides: Any) -> torch.Tensor:
             with Patches() as patches:
@@ -54,7 +55,7 @@ class Attention:
         has_bias = any(isinstance(option, torch.Tensor) and option.dim() > 2 for option in options.values())
         if isinstance(self.mask, LazyMask) and self.can_tile and not has_bias and _fits(self.mask, query, key):
             return attend_in_tiles(kernel, query, key, value, self.mask)
-        return kernel(query, key, value, _own_heads("mask", realize(self.mask), own, of))
+        return kernel(query, key, value, _own_heads("mask", realize(self.mask), own, num_heads))
 
     @torch.no_grad()
     def keeps_heads_apart(
@@ -70,8 +71,8 @@ class Attention:
         small = replace(self, mask=None, options=options | dict.fromkeys(options.keys() & {"dropout"}, 0.0))
         num_heads = query.shape[1]
         try:
-            want = small.run(*inputs, Heads(range(num_heads), range(key.shape[1]), dealt[0].group_size), num_heads)
-            parts = [small.run(*heads_of(inputs, heads), heads, num_heads) for heads in dealt if heads.queries]
+            want = small.run(inputs, Heads(range(num_heads), range(key.shape[1]), dealt[0].group_size), num_heads)
+            parts = [small.run(heads_of(inputs, heads), heads, num_heads) for heads in dealt if heads.queries]
             error = (torch.cat(parts, 2) - want).abs().max() / want.abs().max()
         except torch.OutOfMemoryError:
             raise

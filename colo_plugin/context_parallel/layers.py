@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from colo_plugin.comm.group import Group
+from colo_plugin.config import refuse
 from colo_plugin.ops.tokens.shard import Layouts, from_locals, on_own_tokens, split_tokens, to_locals
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext
@@ -28,6 +29,8 @@ def split_rows(
     """Call it after the probes, which run on whole rows."""
     if cp.size == 1:
         return
+    if not structure.text_stacks:
+        refuse(["cp_degree splits the tokens that pass a list of layers, and this model has none. Use zero_stage."])
     group = context.tokens = context.tokens or TokenGroup(cp, meet, context.device)
     for table in structure.embeddings:
         wrap_forward(table, Slot.CONTEXT_PARALLEL, partial(_look_up, context, group), patches)

@@ -21,7 +21,7 @@ def attend(
     num_heads, num_kv_heads = query.shape[1], key.shape[1]
     if isinstance(query, TokenShard) and _has_plain_tokens(query):
         dealt = deal_heads(num_heads, num_kv_heads, query.group.ranks.size)
-        kind = (attention.function, type(attention.module), num_heads, num_kv_heads)
+        kind: Any = (attention.function, type(attention.module), num_heads, num_kv_heads)
         verdicts = query.group.keeps_heads_apart
         if not is_known and kind not in verdicts:
             verdicts[kind] = attention.keeps_heads_apart(query, key, value, dealt)
@@ -29,7 +29,7 @@ def attend(
             return _on_own_heads(attention, query, key, value, dealt)
     name = getattr(attention.function, "__name__", "attention")
     query, key, value = (x.whole(name) if isinstance(x, TokenShard) else x for x in (query, key, value))
-    return attention.run(query, key, value, deal_heads(num_heads, num_kv_heads, 1)[0], num_heads)
+    return attention.run([query, key, value], deal_heads(num_heads, num_kv_heads, 1)[0], num_heads)
 
 
 def _has_plain_tokens(x: torch.Tensor) -> bool:
@@ -51,7 +51,7 @@ def _on_own_heads(
     has_dropout = bool(attention.options.get("dropout"))
     with group.drawing_apart() if has_dropout else nullcontext():
         if own.queries:
-            output = attention.run(queries, keys, values, own, query.shape[1]).transpose(1, 2)
+            output = attention.run([queries, keys, values], own, query.shape[1]).transpose(1, 2)
         else:
             output = _without_heads(attention, queries, keys, values)
     # A kernel may widen its result, which a rank with no head cannot know.

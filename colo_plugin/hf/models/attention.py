@@ -18,6 +18,7 @@ from colo_plugin.context_parallel.kernel import Attention
 from colo_plugin.context_parallel.mask import LazyMask, MaskRule
 from colo_plugin.context_parallel.ulysses import attend
 from colo_plugin.engine.model import ShardedModel
+from colo_plugin.hf.models.trl_head import score_own_tokens
 from colo_plugin.ops.tokens.shard import TokenShard, whole_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import lineage
@@ -41,7 +42,7 @@ def install(sharded: ShardedModel) -> None:
     _users.add(id(sharded))
     sharded.patches.on_undo(partial(_leave, id(sharded)))
     for name in {name for stack in sharded.structure.text_stacks for name in lineage(stack)}:
-        sharded.patches.wrap(sharded.structure.modules[name], "_call_impl", _with_lazy_masks)
+        sharded.patches.wrap(sharded.structure.modules[name], "_call_impl", _call_model)
 
 
 def _leave(user: int) -> None:
@@ -75,12 +76,13 @@ def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bo
     return is_4d and key.shape[:3] == value.shape[:3] and query.shape[1] % key.shape[1] == 0
 
 
-def _with_lazy_masks(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_model(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The other kinds of mask are small: flash attention's is a row, and flex attention's has one entry a block."""
     dense = (masking_utils.sdpa_mask, masking_utils.eager_mask)
     lazy = {name: partial(_lazy_mask, make) for name, make in ALL_MASK_ATTENTION_FUNCTIONS.items() if make in dense}
     with Patches() as patches:
         patches.set(ALL_MASK_ATTENTION_FUNCTIONS, "_local_mapping", ALL_MASK_ATTENTION_FUNCTIONS._local_mapping | lazy)
+        score_own_tokens(patches)
         return call(*args, **kwargs)
 
 

@@ -24,7 +24,7 @@ def all_gather(local: torch.Tensor, layout: TokenLayout, group: TokenGroup, abou
     shape, sizes = layout.whole_shape(local.shape), layout.sizes
     if not local.numel():
         return local.new_empty(shape)
-    order = sorted(range(local.dim()), key=lambda dim: -local.stride(dim))
+    order = sorted(range(local.dim()), key=lambda dim: -local.stride()[dim])
     whole = torch.empty_permuted(shape, order, dtype=local.dtype, device=local.device)
     rows = _as_rows(local, layout, sizes[group.ranks.index])
     stacked = local.new_empty(len(sizes), len(rows), max(sizes), rows.shape[2])

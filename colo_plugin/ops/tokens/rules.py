@@ -12,7 +12,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from colo_plugin.ops.tokens import views
 from colo_plugin.ops.tokens.call import Call
@@ -33,7 +32,7 @@ def apply(call: Call) -> Any:
 
 @cache
 def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     return name in ELEMENTWISE or (bool(overloads) and torch.Tag.pointwise in overloads[0].tags)
 
@@ -43,6 +42,8 @@ def _pointwise(call: Call) -> Any:
         return NotImplemented
     from_end = call.tokens.dim - call.shard.dim()
     result = call.with_tensors(lambda x: call.aligned(x, from_end))
+    if not isinstance(result, torch.Tensor):
+        return NotImplemented
     return call.wrap(result, call.tokens.at(result.dim() + from_end))
 
 
@@ -55,7 +56,17 @@ def _convert(call: Call) -> Any:
 
 
 def _new(call: Call) -> Any:
-    return call.on_local() if call.acts_on_shard else NotImplemented
+    """A buffer with as many tokens in the same dim is split too, since it is likely to be filled from shards."""
+    shard, tokens = call.shard, call.tokens
+    if not call.acts_on_shard:
+        return NotImplemented
+    if call.name != "new_tensor" and not call.kwargs.keys() - {"dtype"}:
+        shape = call.on_shape(()).shape
+        if len(shape) == shard.dim() > 2 and shape[tokens.dim] == tokens.length:
+            fill = call.args[2:] if call.name == "new_full" else ()
+            own_shape = tokens.local_shape(shape, shard.group.ranks.index)
+            return shard.like(call.func(shard.local, own_shape, *fill, **call.kwargs))
+    return call.on_local()
 
 
 def _random(call: Call) -> Any:
@@ -103,6 +114,14 @@ def _along(position: int, default: int | None, call: Call) -> Any:
     first = result if isinstance(result, torch.Tensor) else result[0]
     num_dropped = sum(dim < call.tokens.dim for dim in dims) if first.dim() < call.shard.dim() else 0
     return call.wrap(result, call.tokens.at(call.tokens.dim - num_dropped))
+
+
+def _extreme(call: Call) -> Any:
+    return _pointwise(call) if isinstance(call.argument(1, "other"), torch.Tensor) else _along(1, None, call)
+
+
+def _flip(call: Call) -> Any:
+    return _along(1, None, call) if len(call.args) <= 2 else NotImplemented  # it also takes its dims one by one
 
 
 def _sum(call: Call) -> Any:
@@ -172,7 +191,7 @@ def _cross_entropy(call: Call) -> Any:
     is_plain = all(options.get(key) is None for key in ("weight", "size_average", "reduce"))
     if logits is not call.shard or logits.dim() != 2 or call.tokens.dim or target.dim() != 1 or not is_plain:
         return NotImplemented
-    own = functional.cross_entropy(logits.local, logits.own_part(target, 0), **options | {"reduction": "none"})
+    own = call.func(logits.local, logits.own_part(target, 0), **options | {"reduction": "none"})
     losses = logits.like(own)
     if options["reduction"] == "none":
         return losses
@@ -193,11 +212,13 @@ _RULES: dict[str, Rule] = {
     **_each("linear view_as_complex", partial(_on_features, lambda _: 1)),
     **_each("view_as_real", partial(_on_features, lambda _: 0)),
     **_each("layer_norm rms_norm", partial(_on_features, _normalized_dims)),
-    **_each("softmax log_softmax cumsum cumprod flip select narrow index_select logsumexp", partial(_along, 1, None)),
-    **_each("var std var_mean amax amin max min argmax argmin any all prod", partial(_along, 1, None)),
+    **_each("softmax log_softmax cumsum cumprod select narrow index_select logsumexp", partial(_along, 1, None)),
+    **_each("var std var_mean amax amin argmax argmin any all prod", partial(_along, 1, None)),
     **_each("norm linalg_norm linalg_vector_norm roll repeat_interleave", partial(_along, 2, None)),
     **_each("sort argsort glu", partial(_along, 1, -1)),
     **_each("chunk split split_with_sizes tensor_split", partial(_along, 2, 0)),
+    **_each("max min", _extreme),
+    "flip": _flip,
     "unbind": partial(_along, 1, 0),
     "topk": partial(_along, 2, -1),
     "normalize": partial(_along, 2, 1),

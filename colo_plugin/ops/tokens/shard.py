@@ -49,6 +49,7 @@ class TokenShard(Deferred):
     _whole: torch.Tensor | None = None
     _versions: tuple[int | None, int | None] = (None, None)  # of those two, when they were last equal
     _attached_version: int | None = None
+    _is_ungraphed = False  # made inside a reentrant checkpoint's forward, where no gradient can be lost
     _is_foreign = False  # a custom autograd function has read it, and may have saved it for its backward
     __hash__ = object.__hash__
 
@@ -58,6 +59,7 @@ class TokenShard(Deferred):
         shard.tokens = tokens
         shard.group = group
         shard._local = local
+        shard._is_ungraphed = _is_in_custom_forward()
         shard.attach()
         return shard
 
@@ -67,7 +69,8 @@ class TokenShard(Deferred):
     def attach(self) -> None:
         self._attached_version = _version(self._local)
         if self._local.requires_grad and torch.is_grad_enabled():
-            _Attach.apply(self, self._local)
+            with torch._C.DisableTorchFunctionSubclass():  # much quicker
+                _Attach.apply(self, self._local)
 
     def follow_edit(self) -> None:
         if _version(self._local) != self._attached_version:
@@ -108,7 +111,7 @@ class TokenShard(Deferred):
         self._whole = None
 
     def _needs_whole(self) -> bool:
-        if not _is_in_custom_forward():
+        if self._is_ungraphed or not _is_in_custom_forward():
             return self._is_foreign and is_in_autograd() and not torch.is_grad_enabled()
         if self._local.requires_grad and _version(self.local) != self._attached_version:
             raise Refusal(
@@ -122,15 +125,17 @@ class TokenShard(Deferred):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operation_name(func)
+        if name == "set":
+            name = _setter_name(func)
         if name in _OF_SHAPE or name in _WATCHING:
             with torch._C.DisableTorchFunctionSubclass():
                 result = func(*args, **kwargs)
             if name in _WATCHING:
                 args[0]._route_gradient_through_self()
             return result
-        if name in _OF_LOCAL or (name == "set" and func.__self__.__name__ == "requires_grad"):  # type: ignore[attr-defined]
+        if name in _OF_LOCAL:
             result = func(args[0].local, *args[1:], **kwargs)
-            if is_in_place(func) or name == "set":
+            if is_in_place(func) or func.__name__ == "__set__":
                 args[0].attach()
             return args[0] if is_in_place(func) else result
         shards = _shards_in([*args, *kwargs.values()])
@@ -139,6 +144,13 @@ class TokenShard(Deferred):
             if result is not NotImplemented:
                 return result
         return _on_wholes(func, name, args, kwargs)
+
+
+def _setter_name(func: Any) -> str:
+    name = getattr(getattr(func, "__self__", None), "__name__", "data")
+    if name == "data":
+        raise Refusal("Under cp_degree, an activation's .data cannot be replaced. Use copy_, or a new tensor.")
+    return name.strip("_")
 
 
 def _no_source() -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from colo_plugin.ops.tokens.call import Call
+from colo_plugin.ops.tokens.selection import select
 
 
 def reshape(call: Call) -> Any:
@@ -69,6 +70,14 @@ def getitem(call: Call) -> Any:
     shard = call.shard
     if index is shard and not call.is_shard(base):  # a lookup in a table
         return shard.like(base[shard.local]) if shard.dtype in (torch.int64, torch.int32) else NotImplemented
+    if base is shard and isinstance(index, torch.Tensor) and index.dtype == torch.bool:
+        return select(shard, index.whole(call.name) if call.is_shard(index) else index)  # type: ignore[attr-defined]
+    return _slice(call)
+
+
+def _slice(call: Call) -> Any:
+    base, index = call.args[:2]
+    shard = call.shard
     if base is not shard or (parts := _spelled_out(index, shard.dim())) is None:
         return NotImplemented
     position = [place for place, part in enumerate(parts) if part is not None][call.tokens.dim]
@@ -81,8 +90,8 @@ def getitem(call: Call) -> Any:
 
 
 def setitem(call: Call) -> Any:
-    base, index, value = call.args
-    if base is not call.shard or (view := getitem(call._replace(args=(base, index)))) is NotImplemented:
+    base, _, value = call.args
+    if (view := _slice(call)) is NotImplemented:
         return NotImplemented
     if isinstance(value, torch.Tensor):
         value = call._replace(shard=view).aligned(value, view.tokens.dim - view.dim())
