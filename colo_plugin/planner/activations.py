@@ -118,6 +118,7 @@ class Activations:
         largest = max(map(self.kept_by, stage.layer_counts), default=0.0)
         kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.kept_by)
         passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
+        passing -= boundary * (self.work.recomputes and self.fuses)  # its first norm keeps the very input
         passing += max(map(self._of_tile, stage.layer_counts), default=0.0)
         if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
             passing += 2 * self.num_hidden * self.itemsize
