@@ -95,6 +95,14 @@ class Activations:
         returned = layer.attention_width * (self.settings.cp > 1 and self.trains_layers)
         return 2 * queries + keys_and_values + returned
 
+    def _in_backward(self, layer: LayerShape) -> float:
+        """What its backward pass adds to all that the forward pass kept: in its MLP, or else in its attention."""
+        kept = self.kept_by(layer)
+        recomputed = kept - self.input_bytes * self.fuses  # a fused norm keeps the very input that is kept anyway
+        in_mlp = _GRADIENTS_SHARE * kept + self._of_tile(layer)
+        in_attention = self.num_tokens * self._of_attention(layer) * self.itemsize + self.input_bytes
+        return recomputed * self.work.recomputes + max(in_mlp, in_attention)
+
     def _of_whole_rows(self, stage: StageShape) -> float:
         """The cosines and sines of RoPE and a batch's integer tensors, which cp does not split."""
         head_size = max(
@@ -115,11 +123,8 @@ class Activations:
         """Of the fullest among stages that differ only in their place in the pipeline."""
         stage = alike[0]
         boundary = self.input_bytes
-        largest = max(map(self.kept_by, stage.layer_counts), default=0.0)
         kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.kept_by)
-        passing = largest * (self.work.recomputes + _GRADIENTS_SHARE)
-        passing -= boundary * (self.work.recomputes and self.fuses)  # its first norm keeps the very input
-        passing += max(map(self._of_tile, stage.layer_counts), default=0.0)
+        passing = max(map(self._in_backward, stage.layer_counts), default=0.0)
         if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
             passing += 2 * self.num_hidden * self.itemsize
         if stage.is_last:
