@@ -1,10 +1,22 @@
-"""The peers of the speed benchmark, each in a plain loop at its best known settings. They expect a Llama-like model."""
+"""The peers of the speed benchmark, each in a plain loop at its best known settings. They expect a Llama-like model.
+
+Each returns a `Step` for each update.
+"""
 
 import os
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+LEARNING_RATE = 5e-5
+TOKENS_A_TILE = 512  # of DeepSpeed's tiled loss
+
+
+class Step(NamedTuple):
+    end: float  # seconds
+    loss: float | None  # of this rank's rows or tokens, if it has one
 
 
 def connect(setup):
@@ -14,7 +26,19 @@ def connect(setup):
 
 
 def adamw(parameters):
-    return torch.optim.AdamW(parameters, lr=5e-5, fused=True)
+    return torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
+
+
+def adamw_by_mesh(model):
+    """A fused step cannot mix weights that are split in different ways, or not at all, in one group."""
+    groups = {}
+    for parameter in model.parameters():
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return adamw([{"params": group} for group in groups.values()])
+
+
+def end_step(setup, losses):
+    return Step(setup.now(), float(torch.stack(losses).detach().mean()) if losses else None)
 
 
 def steps_of(setup, share=True):
@@ -26,67 +50,159 @@ def steps_of(setup, share=True):
         yield [torch.stack([row[key] for row in step]).to(setup.device) for key in ("input_ids", "labels")]
 
 
-def transformers_tp(setup, folder):
+def train_on_shared_rows(setup, model):
+    optimizer = adamw_by_mesh(model)
+    steps = []
+    for ids, labels in steps_of(setup, share=False):
+        losses = []
+        for index in range(len(ids)):
+            with setup.autocast():
+                losses.append(model(ids[index, None], labels=labels[index, None], use_cache=False).loss)
+            (losses[-1] / len(ids)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(end_step(setup, losses))
+    return steps
+
+
+def train_fully_sharded(setup, model, keeps_weights=True):
+    """With `keeps_weights`, it neither reshards nor reduces between microbatches, which is faster and larger."""
+    optimizer = adamw_by_mesh(model)
+    steps = []
+    for ids, labels in steps_of(setup):
+        losses = []
+        for index in range(len(ids)):
+            if keeps_weights:
+                model.set_requires_gradient_sync(index == len(ids) - 1)
+                model.set_reshard_after_backward(index == len(ids) - 1)
+            losses.append(model(ids[index, None], labels=labels[index, None], use_cache=False).loss)
+            (losses[-1] / len(ids)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(end_step(setup, losses))
+    return steps
+
+
+def transformers_tp(setup, folder, splits_experts=False):
     from transformers.distributed import DistributedConfig
 
     connect(setup)
-    model, ticks = setup.load(distributed_config=DistributedConfig(tp_size=setup.num_ranks)).train(), []
-    # A fused step cannot mix split and whole weights in one group.
-    kinds = {type(parameter) for parameter in model.parameters()}
-    optimizer = adamw([{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds])
-    for ids, labels in steps_of(setup, share=False):
-        for index in range(len(ids)):
-            with setup.autocast():
-                loss = model(ids[index, None], labels=labels[index, None], use_cache=False).loss
-            (loss / len(ids)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        ticks.append(setup.now())
-    return ticks
+    experts = {"ep_size": setup.num_ranks} if splits_experts else {}
+    config = DistributedConfig(tp_size=setup.num_ranks, **experts)
+    return train_on_shared_rows(setup, setup.load(distributed_config=config).train())
+
+
+def transformers_ep(setup, folder, keeps_weights):
+    """Each rank has its own rows and experts, and FSDP2 shards the other weights."""
+    from torch.distributed.fsdp import FSDPModule
+    from transformers.distributed import DistributedConfig
+
+    connect(setup)
+    config = DistributedConfig(fsdp_size=setup.num_ranks, ep_size=setup.num_ranks, fsdp_mixed_precision=setup.on_gpus)
+    model = setup.load(distributed_config=config).train()
+    for module in model.modules():
+        if keeps_weights and isinstance(module, FSDPModule):
+            module.set_reshard_after_forward(False, recurse=False)
+    return train_fully_sharded(setup, model, keeps_weights)
 
 
 def fsdp2(setup, folder):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     connect(setup)
-    model, ticks = setup.load().train(), []
+    model = setup.load().train()
     mesh = dist.init_device_mesh(setup.device.type, (setup.num_ranks,))
     precision = MixedPrecisionPolicy(torch.bfloat16 if setup.on_gpus else None)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=precision)
-    optimizer = adamw(model.parameters())
-    for ids, labels in steps_of(setup):
-        for index in range(len(ids)):
-            model.set_requires_gradient_sync(index == len(ids) - 1)
-            model.set_reshard_after_backward(index == len(ids) - 1)
-            (model(ids[index, None], labels=labels[index, None], use_cache=False).loss / len(ids)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        ticks.append(setup.now())
-    return ticks
+    return train_fully_sharded(setup, model)
 
 
-def deepspeed_zero(setup, folder, stage):
+def import_deepspeed(setup):
     if not setup.on_gpus:
         os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
+    # It takes minutes to compile, and serves only the all-reduce of inference.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def start_deepspeed(setup):
+    deepspeed = import_deepspeed(setup)
     connect(setup)
-    model, ticks = setup.load().train(), []
+    deepspeed.init_distributed(dist.get_backend())
+    return deepspeed
+
+
+def deepspeed_config(setup, stage, num_microbatches):
     buckets = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 5_000_000)
-    config = {
+    return {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": setup.num_rows // setup.num_ranks,
+        "gradient_accumulation_steps": num_microbatches,
+        "gradient_clipping": 0.0,
         "zero_optimization": {"stage": stage} | ({} if setup.on_gpus else buckets),
         "bf16": {"enabled": setup.on_gpus},
     }
+
+
+def deepspeed_zero(setup, folder, stage):
+    deepspeed = start_deepspeed(setup)
+    model = setup.load().train()
+    config = deepspeed_config(setup, stage, setup.num_rows // setup.num_ranks)
     engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model.parameters()), config=config)
+    steps = []
     for ids, labels in steps_of(setup):
+        losses = []
         for index in range(len(ids)):
-            engine.backward(engine(ids[index, None], labels=labels[index, None], use_cache=False).loss)
+            losses.append(engine(ids[index, None], labels=labels[index, None], use_cache=False).loss)
+            engine.backward(losses[-1])
             engine.step()
-        ticks.append(setup.now())
-    return ticks
+        steps.append(end_step(setup, losses))
+    return steps
+
+
+class TiledLoss(nn.Module):
+    """A model with DeepSpeed's tiled loss, which never holds all the logits, as in its recipes for long rows."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.config = model.config
+
+    def forward(self, ids, positions, targets, num_targets):
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss
+
+        def loss_of_tile(head, hidden, tile_targets):
+            return nn.functional.cross_entropy(head(hidden).float(), tile_targets, reduction="sum") / num_targets
+
+        head = self.model.lm_head
+        hidden = self.model.model(ids, position_ids=positions, use_cache=False).last_hidden_state
+        num_tiles = -(-ids.shape[1] // TOKENS_A_TILE)
+        return TiledFusedLogitsLoss.apply(loss_of_tile, head, hidden, targets, None, num_tiles, [head.weight], "sum")
+
+
+def deepspeed_ulysses(setup, folder, stage):
+    """The tiled loss gives the head its gradient during forward, unscaled, so a step is one row."""
+    deepspeed = start_deepspeed(setup)
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+    groups = UlyssesSPAttentionHF.register_with_transformers(
+        setup.model, "sdpa", setup.num_ranks, micro_batch_size=1, seq_length=setup.length, seq_length_is_variable=False
+    )
+    model = TiledLoss(setup.load().train())
+    config = deepspeed_config(setup, stage, num_microbatches=1) | {"sequence_parallel_size": setup.num_ranks}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model.parameters()), config=config, mpu=groups)
+    positions = torch.arange(setup.length, device=setup.device)[None]
+    steps = []
+    for ids, labels in steps_of(setup, share=False):
+        targets = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        own = [whole.chunk(setup.num_ranks, dim=1)[dist.get_rank()] for whole in (ids, positions, targets)]
+        loss = engine(*own, num_targets=(targets != -100).sum())
+        engine.backward(loss)  # DeepSpeed sums the ranks' gradients
+        engine.step()
+        steps.append(end_step(setup, [loss * setup.num_ranks]))
+    return steps
 
 
 class Part(nn.Module):
@@ -116,14 +232,16 @@ def torch_pipelining(setup, folder):
         return nn.functional.cross_entropy(logits[0, :-1].float(), labels[0, 1:])
 
     connect(setup)
-    rank, last, ticks = dist.get_rank(), setup.num_ranks - 1, []
+    rank, last, steps = dist.get_rank(), setup.num_ranks - 1, []
     part = Part(setup.load().train(), rank, setup.num_ranks).to(setup.device)
     schedule = Schedule1F1B(PipelineStage(part, rank, setup.num_ranks, setup.device), setup.num_rows, loss)
     optimizer = adamw(part.parameters())
     for ids, labels in steps_of(setup, share=False):
+        losses = []
+        target = labels if rank == last else None
         with setup.autocast():
-            schedule.step(*[ids] * (rank == 0), target=labels if rank == last else None, return_outputs=False)
+            schedule.step(*[ids] * (rank == 0), target=target, losses=losses, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
-        ticks.append(setup.now())
-    return ticks
+        steps.append(end_step(setup, losses))
+    return steps
