@@ -24,7 +24,7 @@ _HEAD_COUNTS = r"(num|n)_(attention_|decoder_attention_)?heads?|(de|en)coder_att
 _KV_COUNTS = r"(\w+_)?num_(\w+_)?(key_value|kv)_heads|kv_n_heads"
 _WIDTHS = (
     r"hidden_size|d_model|n_embe?d|emb_dim|(embed_)?dim|word_embed_proj_dim|lru_width"
-    r"|(input_|output_)?embedding_(size|dim)"
+    r"|(input_|output_)?embedding_(size|dim)|adapter_(in_dim|input_size|out_dim)"
 )
 _CEILINGS = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|d_inner|dff|n_inner|hidden_dim|intermediate_size_mlp)": 96,
@@ -39,7 +39,8 @@ _CEILINGS = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"n_positions|max_seq_len": 256,
     r"mm_tokens_per_image|resampler_n_latents": 4,
-    r"scale_factor": 2,
+    r"scale_factor|index_num_heads": 2,
+    r"sliding_window|attention_chunk_size": 8,  # shorter than a row
     r"num_nextn_predict_layers|num_mtp_layers": 0,
 }  # fmt: skip
 
@@ -61,6 +62,19 @@ def has_optional_vision(config: Any) -> bool:
     kinds = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
     text, vision = (kind._model_mapping.get(type(config), None) for kind in kinds)
     return _is_conditional(config) and None not in (text, vision) and text is not vision
+
+
+def has_experts(config: Any) -> bool:
+    """Of any kind. Some configs count experts that they leave off, so the built model decides."""
+    try:
+        with torch.device("meta"):
+            model = build_model(shrink_config(config, depth=4))
+    except Exception:  # any model's own code may raise anything
+        values = config.to_dict()
+        return (_find(values.get("text_config") or values, _EXPERT_COUNTS) or 0) > 1
+    kinds = {type(module).__name__ for module in model.modules()}
+    routes = any(re.search(r"(Experts?|Router|MoE|Moe|MoeBlock)$", kind) for kind in kinds)
+    return routes or any(".experts." in name for name, _ in model.named_parameters())
 
 
 def _is_conditional(config: Any) -> bool:
@@ -159,6 +173,8 @@ def _keep_consistent(values: dict[str, Any], original: dict[str, Any], depth: in
         values.update(attn_layer_period=2, attn_layer_offset=1)
     if "attention_types" in values:
         values["attention_types"] = [[values["attention_types"][0][0], depth // len(values["attention_types"][0][0])]]
+    for key in ("index_layers", "kv_source_layers"):  # numbers of layers, which the config picks again by their types
+        values.pop(key, None)
     if "mrope_section" in values:
         values["mrope_section"] = _mrope_section(values)
 

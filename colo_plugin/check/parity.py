@@ -9,31 +9,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from colo_plugin.check.forking import RankFailed, run_forked
-from colo_plugin.check.miniature import build_model, has_optional_vision, shrink_config
-from colo_plugin.check.rows import Row, image_rows, takes_images, text_rows
+from colo_plugin.check.miniature import build_model, has_experts, has_optional_vision, shrink_config
+from colo_plugin.check.rows import Row, image_rows, takes_images, text_rows, with_padding
 from colo_plugin.check.training import NUM_STEPS, ROWS_A_MICROBATCH, Task, count_replicas, train, weights_dtype
 from colo_plugin.check.verdict import Outcome, Reference, Trained, Verdict, Weights
 
 Layout = tuple[int, dict[str, Any]]  # the number of ranks, and the plugin's settings
 Layouts = Mapping[str, Layout]
-DEFAULT_LAYOUTS: Layouts = {"tp": (2, {"tp_degree": 2}), "pp": (2, {"pp_degree": 2}), "ZeRO-3": (2, {"zero_stage": 3})}
+DEFAULT_LAYOUTS: Layouts = {
+    "tp": (2, {"tp_degree": 2}),
+    "pp": (2, {"pp_degree": 2}),
+    "ZeRO-3": (2, {"zero_stage": 3}),
+    "cp": (2, {"cp_degree": 2, "zero_stage": 0}),
+    "ep": (2, {"ep_degree": 2, "zero_stage": 0}),
+}
 MOST_PARAMETERS = 40_000_000
 SECONDS = 90
 SECONDS_ON_GPUS = 600  # hub kernels may have to be fetched and compiled
 
 
+def default_layouts(config: Any) -> Layouts:
+    """ep is among them only for a model that has experts."""
+    return {name: layout for name, layout in DEFAULT_LAYOUTS.items() if name != "ep" or has_experts(config)}
+
+
 def shrink_layout(num_ranks: int, section: Mapping[str, Any]) -> Layout:
-    """The same kinds of communication on fewer ranks: two replicas or ZeRO shards show all that more would."""
+    """The same kinds of communication on fewer ranks: two groups of two ranks show all that more would."""
     settings = {"tp_degree": 1, **section}
     settings.pop("pp_cuts", None)  # they were chosen for the full depth
-    dp = count_replicas(num_ranks, settings)
-    num_shards = settings.get("zero_shard_degree") or dp
-    if settings.get("zero_shard_degree"):
-        settings["zero_shard_degree"] = min(num_shards, 2)
-    small_dp = min(num_shards, 2) * min(dp // num_shards, 2)
-    return num_ranks // dp * small_dp, settings
+    # Each of these degrees divides the same ranks, those that average gradients, into groups.
+    averaged = count_replicas(num_ranks, settings) * settings.get("cp_degree", 1)
+    degrees = {key: settings[key] for key in ("zero_shard_degree", "cp_degree", "ep_degree") if key in settings}
+    num_groups = {key: min(averaged // degree, 2) for key, degree in degrees.items()}
+    small = max([min(averaged, 2), *(min(degree, 2) * num_groups[key] for key, degree in degrees.items())])
+    settings |= {key: small // num_groups[key] for key, degree in degrees.items() if degree > 1}
+    return num_ranks // averaged * small, settings
 
 
 def check_config(
@@ -41,6 +54,7 @@ def check_config(
 ) -> Iterator[tuple[str, Verdict]]:
     """A verdict for each layout. Models run only in forked processes, since CUDA and autograd survive no fork."""
     torch.set_num_threads(1)  # nor does a thread pool
+    get_checkpoint_conversion_mapping(config.model_type)  # or each fork would compile its thousand patterns
     with tempfile.TemporaryDirectory() as folder:
         try:
             task, reference, note = _prepare(config, layouts, on_gpus, dtype, Path(folder))
@@ -106,7 +120,7 @@ def _save_copy(
         weight.data = weight.data.to(weights_dtype(dtype)).float()  # so that runs in either dtype start alike
     model.save_pretrained(folder)
     start = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    return start, image_rows(model, num_rows) or text_rows(model, num_rows)
+    return start, with_padding(model, image_rows(model, num_rows) or text_rows(model, num_rows))
 
 
 def _run(task: Task, dtype: torch.dtype, num_ranks: int = 1, settings: dict[str, Any] | None = None) -> list[Trained]:

@@ -12,7 +12,8 @@ from torch import nn
 from colo_plugin.check.miniature import NUM_WORDS, PATCHES_A_SIDE
 
 Row = dict[str, torch.Tensor]  # a batch of one, since some models list an image's patches along the first dim
-LENGTH = 11
+LENGTH = 11  # odd, so that the ranks that split a row get uneven shares
+NUM_PADS = 3
 MOST_IMAGE_TOKENS = 48
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
@@ -48,6 +49,30 @@ def image_rows(model: Any, num_rows: int) -> list[Row] | None:
             if _uses_image(model, [_with_image(text, image, token, num_tokens) for text in texts[:2]]):
                 return [_with_image(text, image, token, num_tokens) for text in texts]
     return None
+
+
+def with_padding(model: nn.Module, rows: list[Row]) -> list[Row]:
+    """Pads only two rows, since a batch with no padding takes another path. Not every model can take it."""
+    right = _padded(rows[0], slice(-NUM_PADS, None), slice(-NUM_PADS, None))
+    # Only the mask hides padding on the left, where an image would be. The first token's label follows a pad.
+    left = rows[1] if "pixel_values" in rows[1] else _padded(rows[1], slice(NUM_PADS), slice(NUM_PADS + 1))
+    return [right, left, *rows[2:]] if _has_gradients(model, [right, left]) else rows
+
+
+def _padded(row: Row, masked: slice, unlabelled: slice) -> Row:
+    mask = row["attention_mask"].clone()
+    mask[:, masked] = 0
+    labels = row["labels"].clone()
+    labels[:, unlabelled] = -100
+    return row | {"attention_mask": mask, "labels": labels}
+
+
+def _has_gradients(model: nn.Module, rows: list[Row]) -> bool:
+    try:
+        model(**collate(rows)).loss.backward()
+    except Exception:  # any model's own code may raise anything
+        return False
+    return all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None)
 
 
 def _inputs_of(model: nn.Module) -> list[str]:

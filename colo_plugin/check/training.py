@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 import colo_plugin.hf.trainer.trainer  # noqa: F401  (once, before any fork)
 from colo_plugin.check.rows import Row, collate
 from colo_plugin.check.verdict import Trained
+from colo_plugin.context_parallel.layers import gathered_in_layers
 from colo_plugin.hf.plugin import ColoPlugin, gather_model, lazy_loading
 from colo_plugin.tensor_parallel.region import Mode
 
@@ -51,6 +52,7 @@ def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, An
     """With no settings, it is the stock Trainer."""
     torch.set_num_threads(1)  # before the loading threads can race to rebuild the parent's pool
     num_microbatches = len(task.rows) // (NUM_STEPS * ROWS_A_MICROBATCH)
+    offloads_activations = bool(settings and settings.get("offload_activations"))
     args = TrainingArguments(
         str(folder),
         use_cpu=not task.on_gpus,
@@ -62,6 +64,7 @@ def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, An
         lr_scheduler_type="constant",
         per_device_train_batch_size=ROWS_A_MICROBATCH,
         gradient_accumulation_steps=num_microbatches // count_replicas(num_ranks, settings or {}),
+        gradient_checkpointing=offloads_activations and task.model_class.supports_gradient_checkpointing,
         logging_steps=1,
         save_strategy="no",
         report_to=[],
@@ -78,11 +81,13 @@ def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, An
     trainer = kind(model, args, data_collator=collate, train_dataset=task.rows, callbacks=callbacks, **plugins)
     trainer.train()
     num_held, num_gathered = (0, 0) if settings is None else _count_held_and_gathered(trainer, model)
+    gathering_operations = tuple(gathered_in_layers(model))
     return Trained(
         weights={name: weight.detach().cpu().float() for name, weight in gather_model(model).named_parameters()},
         grad_norms=[float(log["grad_norm"]) for log in trainer.state.log_history if "grad_norm" in log],
         num_held=num_held,
         num_gathered=num_gathered,
+        gathering_operations=gathering_operations,
     )
 
 

@@ -39,6 +39,7 @@ class Trained:
     grad_norms: list[float]  # of each step; clipping hides their errors from the weights
     num_held: int  # elements of weights
     num_gathered: int  # tp blocks that failed their probe
+    gathering_operations: tuple[str, ...] = ()  # those in the layers that all-gathered whole rows under cp
 
 
 class Reference:
@@ -78,6 +79,8 @@ class Reference:
         detail += f"; a rank holds {share:.0%} of the weights."
         if got.num_gathered:
             detail += f" {got.num_gathered} blocks run gathered, which is slower."
+        if names := sorted({name for rank in ranks for name in rank.gathering_operations}):
+            detail += f" Layers run on gathered rows for {', '.join(names)}, which takes more memory and time."
         return Verdict(Outcome.EXACT, detail, share)
 
     def _errors(self, run: Trained) -> dict[str, float]:

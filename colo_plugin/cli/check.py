@@ -12,7 +12,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import torch
 from transformers import AutoConfig
 
-from colo_plugin.check.parity import DEFAULT_LAYOUTS, Layout, check_config, shrink_layout
+from colo_plugin.check.parity import Layout, check_config, default_layouts, shrink_layout
 from colo_plugin.check.verdict import Outcome
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.config import read_settings, refuse
@@ -21,7 +21,7 @@ from colo_plugin.hf.bootstrap.launch import read_launch_file
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a config.json")
-    parser.add_argument("--config", type=Path, help="a colo.yaml to check (default: tp, pp and ZeRO-3 on two ranks)")
+    parser.add_argument("--config", type=Path, help="a colo.yaml to check (default: each axis alone on two ranks)")
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="the precision to train in"
     )
@@ -40,8 +40,9 @@ def _layout_in(path: Path) -> Layout:
 
 
 def run(args: argparse.Namespace) -> int:
-    layouts = {str(args.config): _layout_in(args.config)} if args.config else DEFAULT_LAYOUTS
+    given = {str(args.config): _layout_in(args.config)} if args.config else None
     config = AutoConfig.from_pretrained(args.model)
+    layouts = given or default_layouts(config)
     num_ranks = max(count for count, _ in layouts.values())
     num_gpus = torch.cuda.device_count()
     on_gpus = num_gpus >= num_ranks
