@@ -91,7 +91,7 @@ def label(layout, verdict):
 
 def reason(verdicts):
     reasons = {
-        re.split(r" Use\b| The rows had", detail)[0]
+        re.split(r" Use\b| Remove\b| The rows had", detail)[0]
         for outcome, detail, _ in filter(None, verdicts.values())
         if outcome in ("refused", "failed", "WRONG")
     }
