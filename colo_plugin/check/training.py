@@ -81,7 +81,7 @@ def train(task: Task, dtype: torch.dtype, num_ranks: int, settings: dict[str, An
     trainer = kind(model, args, data_collator=collate, train_dataset=task.rows, callbacks=callbacks, **plugins)
     trainer.train()
     num_held, num_gathered = (0, 0) if settings is None else _count_held_and_gathered(trainer, model)
-    gathering_operations = tuple(gathered_in_layers(model))
+    gathering_operations = () if settings is None else tuple(gathered_in_layers(model))
     return Trained(
         weights={name: weight.detach().cpu().float() for name, weight in gather_model(model).named_parameters()},
         grad_norms=[float(log["grad_norm"]) for log in trainer.state.log_history if "grad_norm" in log],
