@@ -17,6 +17,7 @@ from colo_plugin.planner.shapes import ModelShape, StageShape
 
 _GRADIENTS_SHARE = 0.4  # of what a layer keeps: the gradients inside its widest block, for a moment
 _GATED_EXPERT = 4  # tensors of an expert's inner width that it keeps
+_ROUTED_COPIES = 3  # of the rows that go to experts, for a moment: their gradient, weighted and sorted
 _INTEGER_BYTES = 5 * 8  # for a token: its id, mask, position, label and shifted label
 
 
@@ -100,6 +101,7 @@ class Activations:
         kept = self.kept_by(layer)
         recomputed = kept - self.input_bytes * self.fuses  # a fused norm keeps the very input that is kept anyway
         in_mlp = _GRADIENTS_SHARE * kept + self._of_tile(layer)
+        in_mlp += _ROUTED_COPIES * self.num_tokens * layer.routed_width * self.itemsize
         in_attention = self.num_tokens * self._of_attention(layer) * self.itemsize + self.input_bytes
         return recomputed * self.work.recomputes + max(in_mlp, in_attention)
 
