@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from colo_plugin import ColoPlugin
+from colo_plugin.hf.models import trl_head
+from colo_plugin.ops.tokens.shard import TokenShard
 from colo_plugin.tensor import ColoTensor
 from tests.oracle import each_layout
 from tests.ranks import on_ranks
@@ -49,7 +51,7 @@ def make_rows(is_dpo, count):
 
 
 def num_replicas(num_ranks, plugin):
-    return num_ranks // plugin.get("tp_degree", 1) // plugin.get("pp_degree", 1)
+    return num_ranks // plugin.get("tp_degree", 1) // plugin.get("pp_degree", 1) // plugin.get("cp_degree", 1)
 
 
 def run_trainer(case, num_ranks, plugin):
@@ -132,6 +134,18 @@ def check(case, num_ranks, plugin, slack=1):
 @pytest.mark.parametrize("case", ["sft", "dpo"])
 def test_updates_and_logged_metrics_equal_one_process(case, num_ranks, plugin):
     check(case, num_ranks, plugin)
+
+
+@pytest.mark.parametrize(("case", "picks_labelled"), [("sft packed", False), ("dpo", True)])
+def test_under_cp_each_rank_scores_its_own_tokens(case, picks_labelled, monkeypatch):
+    def apply(function, hidden, *args):
+        assert isinstance(hidden, TokenShard)
+        return score(function, hidden, *args)
+
+    score = trl_head._apply
+    monkeypatch.setattr(trl_head, "_apply", apply)
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: picks_labelled)  # as it does on a GPU
+    check(case, 2, dict(cp_degree=2, zero_stage=3))
 
 
 @each_layout("tp", "pp", "zero3")

@@ -122,6 +122,7 @@ class TokenShard(Deferred):
         return True
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operation_name(func)
