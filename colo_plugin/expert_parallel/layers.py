@@ -60,12 +60,21 @@ def share_out_experts(
 @contextmanager
 def own_experts_only(module: nn.Module, rows: torch.Tensor | None = None) -> Iterator[None]:
     """Inside it, an experts module looks as if it had been built with this rank's experts. Others stay as they are."""
+    params = [param for param in params_within(module) if param.spec.experts]
     with Patches() as patches:
-        for param in params_within(module):
-            if param.spec.experts and rows is not None:
-                patches.set(module, "num_experts", param.local_shape[0])
-                patches.set(param, "experts_dtype", compute_dtype(rows))
+        if params and rows is not None:
+            patches.set(module, "num_experts", params[0].local_shape[0])
+            dtype = _product_dtype(module, rows)
+            for param in params:
+                patches.set(param, "experts_dtype", dtype)
         yield
+
+
+def _product_dtype(module: nn.Module, rows: torch.Tensor) -> torch.dtype:
+    """What the experts' matrices are read as. Grouped products need rows that are a multiple of 16 bytes."""
+    down = params_of(module)["down_proj"]
+    is_aligned = all(size % 8 == 0 for size in down.local_shape[1:])
+    return compute_dtype(rows) if is_aligned and down.dtype == torch.float32 else down.dtype
 
 
 class _Experts:
@@ -129,7 +138,8 @@ class _Experts:
 
     def _run_own(self, forward: Forward, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         # All that autocast would do for the grouped forward is to widen each row, for a sum that has one term.
-        autocast = torch.autocast(rows.device.type, enabled=False) if self._is_grouped() else nullcontext()
+        is_needless = self._is_grouped() and _product_dtype(self.module, rows) == rows.dtype
+        autocast = torch.autocast(rows.device.type, enabled=False) if is_needless else nullcontext()
         with own_experts_only(self.module, rows), autocast:
             return forward(rows, ids, weights).to(rows.dtype)
 

@@ -75,6 +75,21 @@ def test_what_training_writes_today_opens(tmp_path, capsys):
     assert Page(tmp_path / "page.html").shapes("polygon", "parameters")
 
 
+def test_the_experts_load_is_shown_for_a_job_with_cp_and_ep(content, show):
+    content["layout"] |= {"pp_degree": 1, "cp_degree": 2, "ep_degree": 2, "offload_activations": True}
+    for index, rank in enumerate(content["ranks"]):
+        rank |= {"pp_rank": 0, "cp_rank": index, "ep_rank": index}
+    content["experts"] = [
+        {"name": "<b>used", "rows": [60, 30, 0, 10], "rows_by_rank": [90, 10]},
+        {"name": "idle", "rows": [], "rows_by_rank": []},
+    ]
+    summary, page = show(content)
+    assert "cp_degree 2, ep_degree 2" in summary and "activations offloaded" in summary
+    assert re.search(r"<b>used +100 +0: 1\.80x +0: 2\.40x +1 of 4", summary)
+    assert "1 (0, 0, 0, 1, 1)" in page.text and "<b>used" in page.text
+    assert [round(float(bar["height"]) * 60 / 80) for bar in page.shapes("rect", "load")] == [60, 30, 0, 10]
+
+
 def test_an_estimate_is_compared_with_the_fullest_rank(content, show):
     top = content["ranks"][1]
     top["peak_device_bytes"] = 2_000_000

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from colo_plugin import gather_model, gathered, lazy_loading
 from colo_plugin.checkpoint.extent import Extent, covers
-from colo_plugin.tensor import distspec, on_disk
+from colo_plugin.tensor import on_disk
 from tests.expert_parallel.jobs import experts_of, moe_job
 from tests.oracle import Oracle
 from tests.ranks import on_ranks
@@ -52,7 +52,7 @@ def read_everything(trainer):
         handle = model.register_forward_hook(lambda *_: watched.append(weight.data + 0))
     with torch.no_grad():
         model(**batch)
-        whole = weight.redistribute(distspec.replicate()).to_local() if hasattr(trainer, "colo") else weight.clone()
+        whole = torch.empty(5, 48, 24).copy_(weight)
     if is_watching:
         handle.remove()
         torch.testing.assert_close(watched[-1], whole)

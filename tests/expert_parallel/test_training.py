@@ -31,6 +31,7 @@ def layout(num_ranks, marks=(), **plugin):
         layout(4, tp_degree=2, sequence_parallel=True),
         layout(4, pp_degree=2, schedule="gpipe"),  # with every microbatch in flight
         layout(2, slow, placement="auto", device_memory=10**6),
+        layout(4, slow, zero_stage=3, placement="auto", device_memory=600_000),  # too little to keep all gradients
         layout(2, slow, offload_activations=True),
         layout(4, slow, zero_stage=1),
         layout(4, slow, zero_stage=3, zero_shard_degree=2),
@@ -113,6 +114,38 @@ def test_lora_on_experts(num_ranks, plugin):
 def test_biases_are_shared_out_with_their_experts_and_split_over_tp():
     config = DECODER | dict(num_hidden_layers=2, num_local_experts=3, num_experts_per_tok=2)
     Oracle(Job("gpt_oss", config)).check(4, ep_degree=2, tp_degree=2)
+
+
+@slow
+def test_float32_experts_too_narrow_for_grouped_bf16_products_train_under_autocast():
+    config = FIVE | dict(moe_intermediate_size=12, num_experts_per_tok=5)
+    Oracle(moe_job(config, dict(bf16=True))).check(2, slack=50, ep_degree=2)
+
+
+@slow
+def test_a_norm_that_the_experts_share_gets_the_gradient_of_all_their_rows():
+    def add_norm(model):
+        for layer in model.model.layers:
+            experts = layer.mlp.experts
+            experts.norm = torch.nn.RMSNorm(48)
+            experts.has_post_expert_norm = True
+            experts._apply_post_expert_norm = lambda rows, ids, norm=experts.norm: norm(rows)
+        return model
+
+    Oracle(moe_job(edit=add_norm)).check(4, ep_degree=2, tp_degree=2)
+
+
+@slow
+def test_zero3_gathers_a_tower_that_only_some_microbatches_use():
+    def add_tower(model):
+        def encode(module, args, output):
+            return output + model.model.tower(output) if args[0][0, 0] % 2 else output
+
+        model.model.tower = torch.nn.Linear(48, 48)
+        model.model.embed_tokens.register_forward_hook(encode)
+        return model
+
+    Oracle(moe_job(args=RECOMPUTE, edit=add_tower)).check(4, ep_degree=2, zero_stage=3)
 
 
 @slow
