@@ -12,6 +12,7 @@ from colo_plugin.config import refuse
 from colo_plugin.zero.lockstep import Collective
 
 _SUBJECTS = 2**32
+_CODES = 4 * _SUBJECTS  # a code is a need and a subject
 _PROBLEMS = {
     "cp": (
         "The ranks of a context-parallel group went different ways{about}. A value that is computed from the tokens "
@@ -50,24 +51,20 @@ class Peers:
         self.sizes = {Need.CP: cp_size, Need.EP: ep_size}
 
     def pool(self, need: Need, about: str, wanted: Sequence[Collective], possible: Sequence[Collective]) -> Pooled:
-        size = self.group.size
-        if size == 1:
+        if self.group.size == 1:
             return Pooled(need, wanted)
-        codes = [0] * size
-        codes[self.group.index] = need * _SUBJECTS + zlib.crc32(about.encode())
+        code = need * _SUBJECTS + zlib.crc32(about.encode())
+        teams = [(kind, index) for kind, size in self.sizes.items() for index in range(self.group.size // size)]
+        values = []
+        for kind, index in teams:  # each cp and ep group's highest code, and its lowest
+            is_mine = index == self.group.index // self.sizes[kind]
+            values += [code, _CODES - code] if is_mine else [0, 0]
         mine = set(wanted)
-        mask = [each in mine for each in possible]
-        agreed = self.group.all_reduce_max([*codes, *mask], "the next exchange of tokens or weights")
-        codes = agreed[:size]
-        first = Need(max(codes) // _SUBJECTS)
-        if first in self.sizes:
-            self._check(first, codes, about)
-        return Pooled(first, [each for each, flag in zip(possible, agreed[size:], strict=True) if flag])
-
-    def _check(self, need: Need, codes: Sequence[int], about: str) -> None:
-        """Every peer checks every group, so that all stop together."""
-        size = self.sizes[need]
-        for start in range(0, len(codes), size):
-            members = set(codes[start : start + size])
-            if len(members) > 1 and max(members) // _SUBJECTS == need:
-                refuse([_PROBLEMS[need.name.lower()].format(about=f", this one to {about}" if about else "")])
+        values += [each in mine for each in possible]
+        agreed = iter(self.group.all_reduce_max(values, "the next exchange of tokens or weights"))
+        extremes = [(kind, next(agreed), _CODES - next(agreed)) for kind, _ in teams]
+        first = Need(max(highest for _, highest, _ in extremes) // _SUBJECTS)
+        # Every peer checks every group, so that all stop together.
+        if any(kind == first == highest // _SUBJECTS and highest != lowest for kind, highest, lowest in extremes):
+            refuse([_PROBLEMS[first.name.lower()].format(about=f", this one to {about}" if about else "")])
+        return Pooled(first, [each for each in possible if next(agreed)])
