@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -104,14 +105,17 @@ class Engine:
         self._modules.append(modules)
 
     def before_forward(self, callback: Callable[[int], None], patches: Patches) -> None:
-        """It is told about how many tokens this rank will hold, in each pass but a probe."""
+        """It is told the most tokens that a rank will hold, in each pass but a probe."""
         patches.on_undo(lambda: self._before_forward.remove(callback))
         self._before_forward.append(callback)
 
     def _announce_tokens(self, tokens: torch.Tensor | None) -> None:
-        num_tokens = 0 if tokens is None else tokens.shape[: -1 if tokens.is_floating_point() else None].numel()
+        shape = () if tokens is None else tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
+        *rows, length = shape or (0,)
+        if not self.context.state.keeps_whole_rows:
+            length = -(-length // self.mesh.cp.size)
         for callback in self._before_forward:
-            callback(-(-num_tokens // self.mesh.cp.size))
+            callback(math.prod(rows) * length)
 
     def _sample_memory(self) -> None:
         self.statistics.sample_layer("backward" if self.context.state.is_backward else "forward")

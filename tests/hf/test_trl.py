@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
@@ -156,6 +157,24 @@ def test_packing_and_a_reference_with_its_adapters_off(case, num_ranks, plugin):
 
 def test_the_default_precision_works_over_both_model_axes():
     check("sft in bf16", 4, dict(tp_degree=2, pp_degree=2), slack=100)
+
+
+def test_activation_offloading_turns_on_the_plugins_own_and_gradient_checkpointing(tmp_path):
+    def run():
+        args = SFTConfig(
+            str(tmp_path), use_cpu=True, bf16=False, max_steps=1, save_strategy="no", report_to=[], **flags
+        )
+        plugin, rows = ColoPlugin(zero_stage=0), load_from_disk(tmp_path / "rows")
+        trainer = SFTTrainer(JOB.model(), args, train_dataset=rows, processing_class=make_tokenizer(), plugins=[plugin])
+        assert isinstance(trainer.maybe_activation_offload_context, nullcontext)
+        assert not trainer.model.lm_head._forward_hooks
+        trainer.train()
+        assert trainer.colo.engine.statistics.last_step["device_to_host_bytes"]
+        assert args.activation_offloading and not plugin._settings.offload_activations
+
+    flags = dict(activation_offloading=True, gradient_checkpointing=False)
+    make_rows(False, 8).save_to_disk(tmp_path / "rows")
+    on_ranks(1, run)
 
 
 def test_precomputed_reference_scores_under_stages_and_replicas():
