@@ -103,7 +103,8 @@ Train = Callable[[Job, Path], Result]  # runs in each process, with a scratch fo
 class Recorder(TrainerCallback):
     """Reads the simulated clock after each step."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_warmup_steps: int = NUM_WARMUP_STEPS) -> None:
+        self.num_warmup_steps = num_warmup_steps
         self.step_ends: list[float] = []
         self.warmup_profile: Counter = Counter()
 
@@ -113,12 +114,12 @@ class Recorder(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.step_ends.append(virtual_gpu.now())
-        if len(self.step_ends) == NUM_WARMUP_STEPS:
+        if len(self.step_ends) == self.num_warmup_steps:
             self.warmup_profile = virtual_gpu.run.seconds.copy()
 
     def result(self, tokens_a_step: float, estimate: Estimate | None = None) -> Result:
-        num_timed = len(self.step_ends) - NUM_WARMUP_STEPS
-        seconds = (self.step_ends[-1] - self.step_ends[NUM_WARMUP_STEPS - 1]) / num_timed
+        num_timed = len(self.step_ends) - self.num_warmup_steps
+        seconds = (self.step_ends[-1] - self.step_ends[self.num_warmup_steps - 1]) / num_timed
         spent = virtual_gpu.run.seconds - self.warmup_profile
         profile = Counter({kind: total / num_timed for kind, total in spent.items()})
         accounts = virtual_gpu.accounts
@@ -147,7 +148,7 @@ def _train_with_plugin(job: Job, folder: Path) -> Result:
         save_strategy="no",
         report_to=[],
     )
-    recorder = Recorder()
+    recorder = Recorder(min(NUM_WARMUP_STEPS, job.num_steps - 1))
     plugins = [ColoPlugin(**job.settings)]
     trainer = Trainer(job.build_model("cpu"), args, train_dataset=_Rows(job), callbacks=[recorder], plugins=plugins)
     trainer.train()

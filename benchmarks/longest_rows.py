@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from colo_plugin.check.forking import RankFailed
 
-STEP = 2**15  # tokens a GPU
-MOST_STEPS = 32
-FEW_LAYERS = 3
+STEP = 2**16  # tokens a GPU
+MOST_STEPS = 24
+SMALL = dict(num_hidden_layers=2, vocab_size=2048)
 _SHORTAGES = ("out of device memory", "out of host memory", "OutOfMemoryError")
 
 
@@ -34,8 +34,8 @@ def try_length(job: Job, num_steps: int) -> Result | None:
 
 
 def longest_row(job: Job) -> tuple[int, Result]:
-    """With everything else on the host, depth adds little on the GPU. So a shallow model narrows the search first."""
-    shallow = replace(job, model=job.model | dict(num_hidden_layers=FEW_LAYERS))
+    """With everything else on the host, depth and vocabulary add little on the GPU. So a small model searches first."""
+    shallow = replace(job, model=job.model | SMALL)
     fitting, too_long = 0, MOST_STEPS
     while too_long - fitting > 1:
         middle = (fitting + too_long) // 2
@@ -52,7 +52,7 @@ def main() -> None:
     print("| H100s | Longest row | GPU, GiB | Host, GiB in all | Tokens/s a GPU |\n|--:|--:|--:|--:|--:|")
     for num_gpus in parser.parse_args().gpus:
         settings = dict(cp_degree=num_gpus, zero_stage=3, offload_activations=True, placement="auto")
-        length, result = longest_row(Job(settings, num_gpus=num_gpus))
+        length, result = longest_row(Job(settings, num_gpus=num_gpus, num_steps=2))
         device, host = result.device_bytes / GIB, result.host_bytes * num_gpus / GIB
         print(f"| {num_gpus} | {length:,} | {device:.1f} | {host:,.0f} | {result.speed:,.0f} |", flush=True)
 
