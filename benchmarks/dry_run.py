@@ -24,6 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 from colo_plugin import ColoPlugin
 from colo_plugin.check.forking import run_forked
 from colo_plugin.planner.estimate import Estimate
+from tests.virtual_gpu import state
 
 GIB = 2**30
 NUM_WARMUP_STEPS = 2
@@ -166,6 +167,8 @@ def _run_rank(job: Job, train: Train, num_processes: int, folder: Path) -> Resul
         os.environ.setdefault("MASTER_PORT", "0")
     is_alone = num_processes == 1 < job.num_gpus
     virtual_gpu.start(job.machine, gpus=per_machine, dry=True, alone=is_alone, stands_for=stands_for)
+    # The host reads a row's labels and padding, so they need values at any length.
+    state.BLANK_INTEGERS = max(state.BLANK_INTEGERS, 2 * job.microbatch * job.length)
     try:
         return train(job, folder)
     except Exception as error:
