@@ -80,15 +80,20 @@ class Activations:
         split = self._of_mlp(layer)
         split += layer.head_norm_width * self._of_rms_norm(itemsize)
         split += self._of_attention(layer) * itemsize
-        split += _GATED_EXPERT * layer.expert_width * layer.expert_load(self.settings.ep) * itemsize
-        whole = (layer.whole_activations + 2 * layer.routed_width) * residual_itemsize
+        whole = layer.whole_activations * residual_itemsize
         whole += layer.rms_norm_width * self._of_rms_norm(residual_itemsize)
         whole += layer.layer_norm_width * (4 if self.work.autocasts else residual_itemsize)
         if self.trains_layers:
             whole += (layer.rms_norm_width + layer.layer_norm_width) * itemsize
         else:  # adapters compute in float32 without autocast
             split += layer.linear_inputs * (itemsize if self.work.autocasts else 4)
-        return self.num_tokens * (split + whole / self.num_sequence_shards)
+        return self.num_tokens * (split + whole / self.num_sequence_shards) + self.of_experts(layer)
+
+    def of_experts(self, layer: LayerShape) -> float:
+        """Their part of `of_layer`: each row's input and output, and what lies between."""
+        inner = _GATED_EXPERT * layer.expert_width * layer.expert_load(self.settings.ep) * self.itemsize
+        rows = 2 * layer.routed_width * self.shape.itemsize / self.num_sequence_shards
+        return self.num_tokens * (inner + rows)
 
     def _of_attention(self, layer: LayerShape) -> float:
         """Elements for a token. Under cp, the output is kept both before and after its exchange."""

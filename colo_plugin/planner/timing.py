@@ -114,7 +114,9 @@ class Timing:
             products += 2 * layer.split_activations * self.shape.structure.width  # a tile is recomputed in any case
         queries, _ = layer.exchanged_widths(self.dims.cp)
         attention = 2 * queries * work.length * (num_forwards + _ATTENTION_BACKWARD) / ATTENTION_SHARE
-        touched = self.activations.of_layer(layer) * self.elementwise.num_passes * (num_forwards + 2)
+        in_experts = self.activations.of_experts(layer)  # no fused kernel covers them
+        touched = (self.activations.of_layer(layer) - in_experts) * self.elementwise.num_passes
+        touched = (touched + in_experts * _UNFUSED.num_passes) * (num_forwards + 2)
         seconds = self.activations.num_tokens * (products + attention) / self.operations + touched / rates.memory
         seconds += sum(traffic.seconds for traffic in self._exchanges(layer))
         if self.dims.tp > 1:
