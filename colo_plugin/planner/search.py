@@ -10,6 +10,7 @@ from colo_plugin.params.structure import ModelStructure
 from colo_plugin.planner.estimate import Estimate, Estimator
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.layouts import Layouts
+from colo_plugin.zero.pager import MARGIN
 
 # Each of these asks more of the model and the script, so it has to be clearly faster to win.
 SPLIT_HANDICAP = 1.05
@@ -25,10 +26,16 @@ _SHOWN = (
 )  # fmt: skip
 
 
-def _cost(estimate: Estimate) -> float:
+def _is_at_the_brink(estimate: Estimate, hardware: Hardware) -> bool:
+    """With the model offloaded, its activations still leave less than the margin that the pager wants."""
+    activations = estimate.least_device_bytes - estimate.least_model_bytes
+    return estimate.settings.offloads and estimate.least_model_bytes + MARGIN * activations > hardware.device_bytes
+
+
+def _cost(estimate: Estimate, hardware: Hardware) -> float:
     settings = estimate.settings
     splits = (settings.tp > 1) + (settings.pp > 1) + (settings.ep > 1)
-    for_long_rows = (settings.cp > 1) + bool(settings.offload_activations)
+    for_long_rows = (settings.cp > 1) + bool(settings.offload_activations) + _is_at_the_brink(estimate, hardware)
     options = settings.offloads + bool(settings.sequence_parallel) + (settings.zero > 1)
     options += bool(settings.zero_shard_degree) + (settings.schedule == "interleaved")
     return estimate.seconds * SPLIT_HANDICAP**splits * LONG_ROW_HANDICAP**for_long_rows * OPTION_HANDICAP**options
@@ -78,7 +85,7 @@ def estimate_layouts(
             is_enough = estimate.fits(hardware) and allows(estimate.settings)
             if estimate.has_room_for_model(hardware) and not is_enough:
                 estimates += _for_long_rows(layouts, estimator, estimate.settings, allows)
-    return sorted(estimates, key=_cost)
+    return sorted(estimates, key=lambda estimate: _cost(estimate, hardware))
 
 
 def name_of(settings: Settings) -> str:
