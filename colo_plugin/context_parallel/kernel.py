@@ -11,12 +11,10 @@ from torch import nn
 
 from colo_plugin.context_parallel.heads import Heads
 from colo_plugin.context_parallel.mask import LazyMask, attend_in_tiles
-from colo_plugin.ops.tokens.shard import whole_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.deferred import realize
 
 _SINKS = ("s_aux", "sinks")
-_PROBED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,9 @@ class Attention:
     options: dict[str, Any]
     can_tile: bool  # its result depends on the tokens' places only through the mask
 
-    def on_whole_rows(self) -> Attention:
-        """Every cp rank calls it. A model may compute a bias or a mask from the tokens."""
-        options = {name: whole_of(value) for name, value in self.options.items()}
-        return replace(self, mask=whole_of(self.mask), options=options)
+    def with_values(self, change: Callable[[Any], Any]) -> Attention:
+        options = {name: change(value) for name, value in self.options.items()}
+        return replace(self, mask=change(self.mask), options=options)
 
     def run(self, tensors: Sequence[torch.Tensor], heads: Heads, num_heads: int) -> torch.Tensor:
         """On queries, keys and values that have `heads`, out of `num_heads`."""
@@ -59,13 +56,13 @@ class Attention:
 
     @torch.no_grad()
     def keeps_heads_apart(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dealt: list[Heads]
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dealt: list[Heads], length: int
     ) -> bool:
-        """Whether, on a few random tokens, each rank's heads alone give what they give among all."""
+        """Whether, on a row of random tokens, each rank's heads alone give what they give among all."""
         generator = torch.Generator().manual_seed(0)
         inputs = []
         for x in (query, key, value):
-            noise = torch.randn(2, x.shape[1], _PROBED_TOKENS, x.shape[3], generator=generator, device="cpu")
+            noise = torch.randn(1, x.shape[1], length, x.shape[3], generator=generator, device="cpu")
             inputs.append(noise.to(x.device, x.dtype))
         options = {name: x for name, x in self.options.items() if name in _SINKS or not isinstance(x, torch.Tensor)}
         small = replace(self, mask=None, options=options | dict.fromkeys(options.keys() & {"dropout"}, 0.0))

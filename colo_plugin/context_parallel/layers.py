@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.comm.group import Group
-from colo_plugin.config import refuse
+from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.ops.tokens.shard import Layouts, from_locals, on_own_tokens, split_tokens, to_locals
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext
@@ -20,6 +20,7 @@ from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.params.structure import ModelStructure, lineage
 from colo_plugin.params.token_group import TokenGroup
 
+logger = logging.getLogger("colo_plugin")
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -29,8 +30,8 @@ def split_rows(
     """Call it after the probes, which run on whole rows."""
     if cp.size == 1:
         return
-    if not structure.text_stacks:
-        refuse(["cp_degree splits the tokens that pass a list of layers, and this model has none. Use zero_stage."])
+    if not structure.text_stacks and context.tokens is None and not world_rank():
+        logger.warning(f"[colo] {type(structure.root).__name__} has no list of layers, so cp_degree may split nothing.")
     group = context.tokens = context.tokens or TokenGroup(cp, meet, context.device)
     for table in structure.embeddings:
         wrap_forward(table, Slot.CONTEXT_PARALLEL, partial(_look_up, context, group), patches)

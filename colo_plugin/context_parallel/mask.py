@@ -84,6 +84,15 @@ class LazyMask(Deferred):
 
     rule: MaskRule
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is not torch.ops.aten.detach.default:
+            return Deferred.__torch_dispatch__(func, types, args, kwargs)
+        (mask,) = args  # checkpointing detaches a layer's inputs, and has to recompute the same tiles
+        alias = cls(mask.shape, mask.dtype, mask.device, mask.source)
+        alias.rule = mask.rule
+        return alias
+
 
 class _Take(torch.autograd.Function):
     """Gives a tile's keys, and all of them for the next tile. Backward then adds every tile into one gradient."""

@@ -42,6 +42,8 @@ def _unmasked(first: np.ndarray, last: np.ndarray) -> list[Tile]:
     for index in np.flatnonzero(np.diff(edges) >= SHORTEST_UNMASKED):
         start, stop = edges[index], edges[index + 1]
         key = int(first[start])
+        if start < key < stop:  # after padding on the left
+            start = key
         if key == start and (length := _leading(last[start:stop] == np.arange(start, stop))) >= SHORTEST_UNMASKED:
             found.append(Tile(slice(start, start + length), slice(start, start + length), Pattern.CAUSAL))
             start += length

@@ -11,21 +11,26 @@ from colo_plugin.context_parallel.exchange import Route, to_heads, to_tokens
 from colo_plugin.context_parallel.heads import Heads, deal_heads
 from colo_plugin.context_parallel.kernel import Attention, heads_of
 from colo_plugin.ops.linear import compute_dtype
+from colo_plugin.ops.tokens.collectives import shared
 from colo_plugin.ops.tokens.shard import TokenShard, whole_of
+
+LONGEST_PROBE = 4096  # tokens; it takes all the heads
 
 
 def attend(
     attention: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_known: bool
 ) -> torch.Tensor:
     """A function that `is_known` treats each head by itself. Any other has to show that, or gets all the heads."""
-    attention = attention.on_whole_rows()
+    attention = attention.with_values(whole_of)  # a model may compute a bias or a mask from the tokens
     num_heads, num_kv_heads = query.shape[1], key.shape[1]
     if isinstance(query, TokenShard) and _has_plain_tokens(query):
         dealt = deal_heads(num_heads, num_kv_heads, query.group.ranks.size)
-        kind: Any = (attention.function, type(attention.module), num_heads, num_kv_heads)
+        # A script's function may treat heads differently only in some layers, or beyond a window.
+        length = 8 if attention.can_tile else min(2 ** (query.shape[2] - 1).bit_length(), LONGEST_PROBE)
+        kind: Any = (attention.function, id(attention.module), num_heads, length)
         verdicts = query.group.keeps_heads_apart
         if not is_known and kind not in verdicts:
-            verdicts[kind] = attention.keeps_heads_apart(query, key, value, dealt)
+            verdicts[kind] = attention.keeps_heads_apart(query, key, value, dealt, length)
         if is_known or verdicts[kind]:
             return _on_own_heads(attention, query, key, value, dealt)
     name = getattr(attention.function, "__name__", "attention")
@@ -42,13 +47,14 @@ def _on_own_heads(
 ) -> torch.Tensor:
     group = query.group
     own = dealt[group.ranks.index]
+    attention = attention.with_values(lambda x: shared(x, group))
     route = Route(query.tokens.sizes, [heads.queries for heads in dealt])
     if isinstance(key, TokenShard) and isinstance(value, TokenShard) and all(map(_has_plain_tokens, (key, value))):
         routes = [route, *(Route(x.tokens.sizes, [heads.kv for heads in dealt]) for x in (key, value))]
         queries, keys, values = to_heads([query.local, key.local, value.local], routes, group)
     else:
         (queries,) = to_heads([query.local], [route], group)
-        _, keys, values = heads_of([queries, whole_of(key), whole_of(value)], own)
+        _, keys, values = heads_of([queries, *(shared(whole_of(x), group) for x in (key, value))], own)
     has_dropout = bool(attention.options.get("dropout"))
     with group.drawing_apart() if has_dropout else nullcontext():
         if own.queries:

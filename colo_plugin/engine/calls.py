@@ -11,13 +11,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from colo_plugin.engine.engine import Engine
-from colo_plugin.ops.tokens.collectives import AverageGradient
 from colo_plugin.ops.tokens.shard import TokenShard
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_within, lineage
-from colo_plugin.params.token_group import TokenGroup
 
 
 def run_calls_in_engine(structure: ModelStructure, engine: Engine, patches: Patches) -> None:
@@ -57,8 +55,8 @@ def _call(
     if module.training and torch.is_grad_enabled() and not engine.context.state.is_probing:
         engine.buffers.before_forward()
     inputs = _tensors((kwargs.get("input_ids"), args, kwargs.get("inputs_embeds"), kwargs))
-    if (group := engine.context.tokens) and not isinstance(module, nn.Embedding):
-        call = partial(_on_split_rows, engine.context, group, call)
+    if engine.context.tokens and not isinstance(module, nn.Embedding):
+        call = partial(_on_split_rows, engine.context, call)
     run = partial(_run, engine, module, inputs[0] if inputs else None, partial(call, *args, **kwargs))
     if spans_stages and engine.unscheduled and engine.unscheduled.stages.run is None:
         if torch.is_grad_enabled():
@@ -67,16 +65,10 @@ def _call(
     return run()
 
 
-def _on_split_rows(
-    context: PassContext, group: TokenGroup, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """The script's inputs get their true gradients. With no graph the results are whole, for one rank to read."""
-
-    def enter(x: Any) -> Any:
-        return AverageGradient.apply(x, group) if type(x) is torch.Tensor and x.requires_grad else x
-
+def _on_split_rows(context: PassContext, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With no graph the results are whole, so that one rank may read them alone."""
     with context.using(splits_tokens=not context.state.keeps_whole_rows):
-        output = call(*map(enter, args), **{name: enter(value) for name, value in kwargs.items()})
+        output = call(*args, **kwargs)
     if torch.is_grad_enabled() or not any(isinstance(x, TokenShard) for x in tree_leaves(output)):
         return output
     return tree_map_only(TokenShard, TokenShard.whole, output)

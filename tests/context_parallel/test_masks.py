@@ -91,6 +91,18 @@ def test_long_documents_need_no_mask_and_short_ones_share_small_ones():
     assert all(tile.keys.stop - tile.keys.start < 2048 + 10 for tile in found[1:3])
 
 
+def test_a_document_after_padding_needs_no_mask():
+    is_token = np.arange(1000) >= 3
+    first, last, has_gaps = masks._without_padding(np.zeros(1000, int), np.arange(1000), is_token)
+    assert [tile.pattern for tile in plan_tiles(first, last, 1000, 256, has_gaps)] == [Pattern.MASKED, Pattern.CAUSAL]
+
+
+def test_a_detached_mask_keeps_its_rule():
+    mask = LazyMask((1, 1, 4, 4), torch.bool, "cpu", lambda: pytest.fail("the dense mask was made"))
+    mask.rule = object()
+    assert mask.detach().rule is mask.rule
+
+
 @pytest.mark.parametrize(("num_heads", "num_kv_heads", "num_ranks"), [(9, 3, 2), (32, 8, 16), (2, 1, 3), (28, 4, 8)])
 def test_heads_are_dealt_evenly_each_with_its_own_kv_head(num_heads, num_kv_heads, num_ranks):
     dealt = deal_heads(num_heads, num_kv_heads, num_ranks)

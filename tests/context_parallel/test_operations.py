@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -56,7 +57,36 @@ def with_no_graph_before(x, w):
     return Scale.apply(frozen, w) + x
 
 
+def shifted_copy_edited(x, w):
+    y = x @ w
+    y[:, :-1].contiguous().div_(2)
+    y[:, 1:].reshape(-1, WIDTH).mul_(3)
+    return y
+
+
+def view_of_edited(x, w):
+    y = x @ w
+    first = y[:, 0]
+    y += 1
+    return y * first[:, None]
+
+
+def hooked_after_gathering(x, w):
+    y = (x @ w).cumsum(1)
+    y.register_hook(lambda grad: grad.clamp(-0.5, 0.5))
+    return y * x
+
+
+def perturbed(x, w):
+    y, leaf = x @ w, x.detach().requires_grad_()
+    (direction,) = torch.autograd.grad(y.sin().sum(), y, retain_graph=True)
+    leaf.cos().mean().backward()
+    return y * direction + leaf.grad
+
+
 LOCAL = {
+    "copy of a slice edited": shifted_copy_edited,
+    "first entry of a cache": lambda x, w: torch.cat([x.new_empty(0), x @ w], -2),
     "pointwise": lambda x, w: torch.min(x, w[0]).exp() * torch.arange(x.shape[1]).view(-1, 1) / x.shape[1],
     "norm": lambda x, w: functional.layer_norm(x, [WIDTH], w[0]) * x.pow(2).mean(-1, keepdim=True),
     "heads": lambda x, w: (x @ w).view(ROWS, LENGTH, 2, 3).transpose(1, 2)[:, :, None].expand(-1, -1, 2, -1, -1),
@@ -65,7 +95,7 @@ LOCAL = {
     "joined": lambda x, w: torch.stack([torch.cat(x.chunk(2, -1)[::-1], -1), w[0].expand_as(x)], 1),
     "shifted": lambda x, w: (x @ w)[:, 1:-1].log_softmax(-1).gather(-1, IDS[:, 2:, None]),
     "picked": lambda x, w: (x @ w)[IDS > 1],
-    "picked on one rank": lambda x, w: (x @ w)[(torch.arange(LENGTH) < 3).expand(ROWS, -1)],
+    "picked on one rank": lambda x, w: (x @ w)[(torch.arange(LENGTH) < 4).expand(ROWS, -1)],
     "einsum": lambda x, w: torch.einsum("btd,de,t->ebt", x, w, torch.arange(LENGTH).to(x)),
     "losses": lambda x, w: functional.cross_entropy((x @ w).flatten(0, 1), IDS.flatten(), reduction="none"),
     "in place": edited(lambda y, w: y[..., :2].mul_(3).add_(w[0, :2])),
@@ -91,6 +121,11 @@ MIXING = {
     "reentrant checkpoint": lambda x, w: checkpoint(lambda x, w: (x @ w).cumsum(1), x * 2, w, use_reentrant=True),
     "checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).cumsum(1).sin(), x * 2, use_reentrant=False),
     "gradient hook": hooked,
+    "hook on a gathered value": hooked_after_gathering,
+    "edited through two views": edited(lambda y, w: (y[0][-1].mul_(3), y[1][:2].zero_())),
+    "view of an edited value": view_of_edited,
+    "gradients of activations": perturbed,
+    "numpy dim": lambda x, w: (x @ w).sum(np.int64(2)),
 }
 
 
@@ -101,8 +136,6 @@ def observe(function, group):
     has_gathered = bool(group and group.gathered)
     result = whole_of(result)
     (result * torch.randn(result.shape, dtype=result.dtype)).sum().backward()
-    for grad in (x.grad, w.grad) if group else ():
-        group.ranks.all_reduce(grad.div_(group.ranks.size)).wait()
     return (result.detach(), x.grad, w.grad), has_gathered
 
 

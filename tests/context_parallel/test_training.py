@@ -94,8 +94,8 @@ def test_a_layer_that_mixes_tokens_outside_attention_gathers_them_and_says_so(tm
 
 def linear_bias(by_head, module, query, key, value, attention_mask, scaling, **kwargs):
     key, value = (repeat_kv(x, module.num_key_value_groups) for x in (key, value))
-    slopes = torch.arange(query.shape[1]).view(-1, 1, 1) * by_head + 1
-    scores = query @ key.mT * scaling + slopes * torch.arange(key.shape[2]) / key.shape[2]
+    slopes = torch.arange(query.shape[1]).view(-1, 1, 1) * by_head * module.layer_idx + 1
+    scores = query @ key.mT * scaling + slopes * (torch.arange(key.shape[2]) - 8).relu() / key.shape[2]
     scores = scores if attention_mask is None else scores + attention_mask
     return (scores.softmax(-1) @ value).transpose(1, 2), None
 

@@ -66,7 +66,7 @@ def _attend(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if isinstance(query, TokenShard):
             refuse(["output_attentions grows with the square of the length, which cp_degree avoids. Remove either."])
         return function(*args, **options)
-    origin = getattr(function, "__module__", None) or ""
+    origin = getattr(function, "__globals__", {}).get("__name__", "")  # `functools.wraps` copies `__module__`
     attention = Attention(function, module, mask, options, can_tile=origin.startswith("transformers."))
     return attend(attention, query, key, value, is_known=origin.startswith("transformers.integrations.")), None
 

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from colo_plugin.ops.tokens.collectives import shared
 from colo_plugin.ops.tokens.layout import TokenLayout
+from colo_plugin.tensor.operations import is_in_place
 
 
 class Call(NamedTuple):
@@ -34,7 +36,12 @@ class Call(NamedTuple):
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def on_local(self) -> Any:
-        return self.func(self.shard.local, *self.args[1:], **self.kwargs)
+        local = self.shard.local
+        return self.with_tensors(lambda x: local if x is self.shard else self.shared(x))
+
+    def shared(self, x: Any) -> torch.Tensor:
+        """An operand that each rank needs whole."""
+        return shared(x.whole(self.name) if self.is_shard(x) else x, self.shard.group)
 
     def on_shape(self, shape: Any) -> torch.Tensor:
         """The call on an empty stand-in for the shard."""
@@ -49,14 +56,15 @@ class Call(NamedTuple):
         """This rank's part of an operand whose dim `from_end`, a negative one, has the tokens or broadcasts to them."""
         if x.dim() >= -from_end and x.shape[from_end] == self.tokens.length:
             return self.shard.own_part(x, x.dim() + from_end)
-        return x.whole(self.name) if self.is_shard(x) else x  # type: ignore[attr-defined]
+        return self.shared(x)
 
     def wrap(self, result: Any, tokens: TokenLayout) -> Any:
         """An operation in place gives back the shard that it was given."""
         if isinstance(result, torch.Tensor):
             first = self.args[0] if self.args else None
             if self.is_shard(first) and result is first.local and tokens == first.tokens:  # type: ignore[union-attr]
-                first.follow_edit()  # type: ignore[union-attr]
+                if is_in_place(self.func) or self.kwargs.get("inplace"):
+                    first.follow_edit()  # type: ignore[union-attr]
                 return first
             return self.shard.like(result, tokens)
         return type(result)([self.shard.like(each, tokens) for each in result])

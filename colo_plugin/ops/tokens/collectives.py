@@ -1,7 +1,8 @@
-"""The all-gather of the tokens, and its adjoint.
+"""The ways between whole values, which all the cp ranks have, and one rank's tokens.
 
 Every cp rank ends with the same loss, and the ranks' weight gradients are averaged. So what is differentiated is the
 mean of their losses, each collective's backward is its plain adjoint, and no value has to be marked as partial.
+The gradient of a whole value is averaged too. That changes no weight's, and gives hooks and scripts the true one.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from typing import Any
 import torch
 
 from colo_plugin.ops.tokens.layout import TokenLayout
+from colo_plugin.params.parameter import ReadParam, managed_param_of
 from colo_plugin.params.token_group import TokenGroup
+from colo_plugin.tensor.deferred import Deferred
 
 
 def _as_rows(x: torch.Tensor, layout: TokenLayout, num_tokens: int) -> torch.Tensor:
@@ -64,9 +67,19 @@ class Gather(torch.autograd.Function):
         return reduce_scatter(grad, ctx.layout, ctx.group), None, None, None
 
 
-class AverageGradient(torch.autograd.Function):
-    """For a value that all the ranks have. It changes no weight's gradient, and makes this value's the true one."""
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, layout: TokenLayout, group: TokenGroup) -> torch.Tensor:
+        ctx.layout = layout
+        ctx.group = group
+        return layout.part(whole, group.ranks.index).detach()
 
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return all_gather(grad / ctx.group.ranks.size, ctx.layout, ctx.group, "a gradient"), None, None
+
+
+class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: TokenGroup) -> torch.Tensor:
         ctx.group = group
@@ -75,6 +88,25 @@ class AverageGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         total = (grad / ctx.group.ranks.size).contiguous()
-        ctx.group.meet("averaging an input's gradient")
+        ctx.group.meet("averaging a gradient")
         ctx.group.ranks.all_reduce(total).wait()
         return total, None
+
+
+def _needs_true_gradient(x: Any) -> bool:
+    """A weight's is averaged later, once a step."""
+    if not isinstance(x, torch.Tensor) or not x.requires_grad or not torch.is_grad_enabled():
+        return False
+    is_weight = managed_param_of(x) is not None or getattr(x.grad_fn, "_forward_cls", None) is ReadParam
+    return not is_weight and not isinstance(x, Deferred)
+
+
+def scatter(whole: torch.Tensor, layout: TokenLayout, group: TokenGroup) -> torch.Tensor:
+    if _needs_true_gradient(whole):
+        return _Scatter.apply(whole, layout, group)
+    return layout.part(whole, group.ranks.index)
+
+
+def shared(x: Any, group: TokenGroup) -> Any:
+    """A whole value that is about to meet this rank's tokens."""
+    return _AverageGradient.apply(x, group) if _needs_true_gradient(x) else x

@@ -11,12 +11,14 @@ import torch
 
 from colo_plugin.tensor.layout import even_spans
 
+FEWEST_TOKENS = 2  # for each rank; with one, a local part would be contiguous where the whole is not
+
 
 class TokenLayout(NamedTuple):
     """`dim` has `outer x tokens x inner` entries, so that rows and tokens may be flattened into one dim."""
 
     dim: int
-    sizes: tuple[int, ...]  # each rank's number of consecutive tokens, which is never 0
+    sizes: tuple[int, ...]  # each rank's number of consecutive tokens
     outer: int = 1
     inner: int = 1
 
@@ -61,7 +63,7 @@ class TokenLayout(NamedTuple):
         return None
 
     def sliced(self, tokens: slice) -> tuple[TokenLayout, list[slice]] | None:
-        """What is left, and each rank's part of the slice. `None` if that leaves a rank with nothing."""
+        """What is left, and each rank's part of the slice. `None` if that leaves a rank with too few."""
         start, stop, step = tokens.indices(self.length)
         if (start, stop, step) == (0, self.length, 1):
             return self, [slice(None)] * len(self.sizes)
@@ -70,4 +72,4 @@ class TokenLayout(NamedTuple):
         spans = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
         parts = [slice(max(start - first, 0), min(stop, last) - first) for first, last in spans]
         sizes = tuple(part.stop - part.start for part in parts)
-        return (self._replace(sizes=sizes), parts) if min(sizes) > 0 else None
+        return (self._replace(sizes=sizes), parts) if min(sizes) >= FEWEST_TOKENS else None

@@ -132,7 +132,9 @@ def _sum(call: Call) -> Any:
     if not shard.is_floating_point() or not call.kwargs.keys() <= {"dim", "keepdim"}:
         return NotImplemented
     wide = torch.promote_types(shard.dtype, torch.float32)
-    dims = _dims_of(call, 1, None) or list(range(shard.dim()))
+    dims = list(range(shard.dim())) if call.argument(1, "dim") is None else _dims_of(call, 1, None)
+    if dims is None:
+        return NotImplemented
     own = shard.local.sum(dims, keepdim=True, dtype=wide)
     sums = shard.like(own, TokenLayout(tokens.dim, (1,) * len(tokens.sizes))).whole(call.name)
     total = sums.sum(dims, keepdim=bool(call.argument(2, "keepdim")))
@@ -157,10 +159,7 @@ def _matmul(call: Call) -> Any:
     from_end = call.tokens.dim - left.dim()
     if from_end == -1:
         return NotImplemented
-    if from_end < -2:
-        right = call.aligned(right, from_end)
-    elif call.is_shard(right):  # each query meets all the keys
-        right = right.whole(call.name)
+    right = call.aligned(right, from_end) if from_end < -2 else call.shared(right)  # each query meets all the keys
     result = call.func(left.local, right)
     return left.like(result, call.tokens.at(result.dim() + from_end))
 
@@ -234,6 +233,7 @@ _RULES: dict[str, Rule] = {
     **_each("transpose permute movedim swapaxes t T mT", views.permute),
     **_each("expand expand_as broadcast_to", views.expand),
     **_each("cat concat concatenate stack", views.join),
+    "contiguous": views.contiguous,
     "repeat": views.repeat,
     "pad": views.pad,
     "getitem": views.getitem,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from colo_plugin.ops.tokens.layout import TokenLayout
+from colo_plugin.ops.tokens.layout import FEWEST_TOKENS, TokenLayout
 from colo_plugin.params.token_group import TokenGroup
 
 
@@ -32,7 +32,7 @@ def select(shard: Any, mask: torch.Tensor) -> Any:
         return NotImplemented
     holders = torch.repeat_interleave(torch.arange(ranks.size), torch.tensor(tokens.sizes))
     sources = holders.expand(mask.shape)[mask.cpu()]  # of each picked token, in the result's order
-    if len(sources) < ranks.size:
+    if len(sources) < FEWEST_TOKENS * ranks.size:
         return NotImplemented
     picked = TokenLayout.even(0, len(sources), ranks.size)
     spans = itertools.pairwise(itertools.accumulate(picked.sizes, initial=0))

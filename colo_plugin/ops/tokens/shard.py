@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from colo_plugin.config import Refusal
 from colo_plugin.ops.tokens import rules
+from colo_plugin.ops.tokens.aliases import Aliases, Gathered
 from colo_plugin.ops.tokens.call import Call
-from colo_plugin.ops.tokens.collectives import Gather, all_gather, reduce_scatter
-from colo_plugin.ops.tokens.layout import TokenLayout
+from colo_plugin.ops.tokens.collectives import all_gather, reduce_scatter, scatter
+from colo_plugin.ops.tokens.layout import FEWEST_TOKENS, TokenLayout
 from colo_plugin.params.pass_state import is_in_autograd
 from colo_plugin.params.token_group import TokenGroup
 from colo_plugin.tensor.deferred import Deferred
@@ -45,9 +46,10 @@ class TokenShard(Deferred):
 
     tokens: TokenLayout
     group: TokenGroup
+    has_gaps = False  # a slice of the tokens of several rows, which is not contiguous even where `local` is
     _local: torch.Tensor
-    _whole: torch.Tensor | None = None
-    _versions: tuple[int | None, int | None] = (None, None)  # of those two, when they were last equal
+    _aliases: Aliases
+    _gathered: Gathered | None = None
     _attached_version: int | None = None
     _is_ungraphed = False  # made inside a reentrant checkpoint's forward, where no gradient can be lost
     _is_foreign = False  # a custom autograd function has read it, and may have saved it for its backward
@@ -59,12 +61,18 @@ class TokenShard(Deferred):
         shard.tokens = tokens
         shard.group = group
         shard._local = local
+        shard._aliases = Aliases(group)
         shard._is_ungraphed = _is_in_custom_forward()
         shard.attach()
         return shard
 
     def like(self, local: torch.Tensor, tokens: TokenLayout | None = None) -> TokenShard:
-        return TokenShard.of(local, tokens or self.tokens, self.group)
+        """For a result of this tensor, which may be a view of it."""
+        shard = TokenShard.of(local, tokens or self.tokens, self.group)
+        if local.untyped_storage() is self._local.untyped_storage():
+            shard._aliases = self._aliases
+            shard.has_gaps = self.has_gaps
+        return shard
 
     def attach(self) -> None:
         self._attached_version = _version(self._local)
@@ -73,28 +81,22 @@ class TokenShard(Deferred):
                 _Attach.apply(self, self._local)
 
     def follow_edit(self) -> None:
-        if _version(self._local) != self._attached_version:
-            self.attach()
+        """`local` was changed in place."""
+        self._aliases.spread_edit()
+        self.attach()
 
     @property
     def local(self) -> torch.Tensor:
-        whole = self._whole
-        if whole is not None and whole._version != self._versions[1]:  # it was edited, maybe through a view
-            with torch.set_grad_enabled(whole.requires_grad):
-                self._local.copy_(self.tokens.part(whole, self.group.ranks.index))
-                self.attach()
-            self._versions = (_version(self._local), whole._version)
+        if self._aliases.copies and self._aliases.take_edits():
+            self.attach()
         return self._local
 
     def whole(self, about: str = "reading it") -> torch.Tensor:
-        """Every cp rank calls it. The result is kept for as long as this tensor lives."""
+        """Every cp rank calls it. The result is kept for as long as this tensor or a view of it lives."""
         local = self.local
-        if self._whole is None or _version(local) is None or _version(local) != self._versions[0]:
-            self.group.note_gather(about)
-            with torch.inference_mode(False), torch.enable_grad():
-                self._whole = Gather.apply(local, self.tokens, self.group, about)
-            self._versions = (_version(local), self._whole._version)
-        return self._whole
+        if self._gathered is None or self._gathered.whole.requires_grad != local.requires_grad:
+            self._gathered = self._aliases.gather(local, self.tokens, about)
+        return self._gathered.whole
 
     def produce(self) -> torch.Tensor:
         return self.whole()
@@ -104,11 +106,15 @@ class TokenShard(Deferred):
         tokens = self.tokens.at(dim)
         if isinstance(other, TokenShard) and other.tokens == tokens:
             return other.local
-        return tokens.part(whole_of(other), self.group.ranks.index)
+        return scatter(whole_of(other), tokens, self.group)
 
     def _route_gradient_through_self(self) -> None:
         self._local = _Detour.apply(self, [self.local.detach()])
-        self._whole = None
+        self._gathered = None
+
+    def _true_gradient(self, local: torch.Tensor | None) -> torch.Tensor | None:
+        """All the ranks' equal losses have added to it."""
+        return None if local is None else self.like(local / self.group.ranks.size)
 
     def _needs_whole(self) -> bool:
         if self._is_ungraphed or not _is_in_custom_forward():
@@ -126,12 +132,16 @@ class TokenShard(Deferred):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operation_name(func)
+        if func is torch.autograd.grad:
+            return _differentiate(*args, **kwargs)
+        if name == "grad" and args[0].local.is_leaf:
+            return args[0]._true_gradient(args[0].local.grad)
         if name == "set":
             name = _setter_name(func)
         if name in _OF_SHAPE or name in _WATCHING:
             with torch._C.DisableTorchFunctionSubclass():
                 result = func(*args, **kwargs)
-            if name in _WATCHING:
+            if name in _WATCHING and not (name == "retain_grad" and args[0].local.is_leaf):
                 args[0]._route_gradient_through_self()
             return result
         if name in _OF_LOCAL:
@@ -152,6 +162,13 @@ def _setter_name(func: Any) -> str:
     if name == "data":
         raise Refusal("Under cp_degree, an activation's .data cannot be replaced. Use copy_, or a new tensor.")
     return name.strip("_")
+
+
+def _differentiate(outputs: Any, inputs: Sequence[Any], **options: Any) -> tuple[torch.Tensor | None, ...]:
+    outputs, options = tree_map_only(TokenShard, TokenShard.whole, (outputs, options))
+    grads = torch.autograd.grad(outputs, [x.local if isinstance(x, TokenShard) else x for x in inputs], **options)
+    pairs = zip(inputs, grads, strict=True)
+    return tuple(x._true_gradient(grad) if isinstance(x, TokenShard) else grad for x, grad in pairs)
 
 
 def _no_source() -> torch.Tensor:
@@ -209,11 +226,11 @@ def whole_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def split_tokens(x: torch.Tensor, dim: int, group: TokenGroup) -> torch.Tensor:
-    """Of a value that all the ranks have. With fewer tokens than ranks, each rank goes on with all of them."""
-    if isinstance(x, TokenShard) or x.shape[dim] < group.ranks.size:
+    """Of a value that all the ranks have. With very few tokens, each rank goes on with all of them."""
+    if isinstance(x, TokenShard) or x.shape[dim] < FEWEST_TOKENS * group.ranks.size:
         return x
     tokens = TokenLayout.even(dim, x.shape[dim], group.ranks.size)
-    return TokenShard.of(tokens.part(x, group.ranks.index).clone(memory_format=torch.contiguous_format), tokens, group)
+    return TokenShard.of(scatter(x, tokens, group).clone(memory_format=torch.contiguous_format), tokens, group)
 
 
 def on_own_tokens(function: Callable[..., torch.Tensor], x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:

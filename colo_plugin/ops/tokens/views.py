@@ -18,7 +18,16 @@ def reshape(call: Call) -> Any:
         return NotImplemented
     if (tokens := call.tokens.reshaped(shard.shape, like.shape)) is None:
         return NotImplemented
-    return shard.like(shard.local.reshape(tokens.local_shape(like.shape, shard.group.ranks.index)), tokens)
+    merges_rows = shard.has_gaps and tokens.outer != call.tokens.outer
+    local = shard.local.clone(memory_format=torch.contiguous_format) if merges_rows else shard.local
+    return shard.like(local.reshape(tokens.local_shape(like.shape, shard.group.ranks.index)), tokens)
+
+
+def contiguous(call: Call) -> Any:
+    shard = call.shard
+    if shard.has_gaps:
+        return shard.like(shard.local.clone(memory_format=call.kwargs.get("memory_format", torch.contiguous_format)))
+    return call.wrap(call.on_local(), call.tokens)
 
 
 def permute(call: Call) -> Any:
@@ -69,7 +78,9 @@ def getitem(call: Call) -> Any:
     base, index = call.args
     shard = call.shard
     if index is shard and not call.is_shard(base):  # a lookup in a table
-        return shard.like(base[shard.local]) if shard.dtype in (torch.int64, torch.int32) else NotImplemented
+        return (
+            shard.like(call.shared(base)[shard.local]) if shard.dtype in (torch.int64, torch.int32) else NotImplemented
+        )
     if base is shard and isinstance(index, torch.Tensor) and index.dtype == torch.bool:
         return select(shard, index.whole(call.name) if call.is_shard(index) else index)  # type: ignore[attr-defined]
     return _slice(call)
@@ -86,7 +97,12 @@ def _slice(call: Call) -> Any:
     tokens, own = found
     parts[position] = own[shard.group.ranks.index]
     dim = sum(not isinstance(part, int) for part in parts[:position])
-    return shard.like(shard.local[tuple(parts)], tokens.at(dim))
+    view = shard.like(local := shard.local[tuple(parts)], tokens.at(dim))
+    has_rows = any(
+        size > 1 and stride > local.stride(dim) for size, stride in zip(local.shape, local.stride(), strict=True)
+    )
+    view.has_gaps = has_rows and (shard.has_gaps or tokens.sizes != call.tokens.sizes)
+    return view
 
 
 def setitem(call: Call) -> Any:
@@ -105,7 +121,7 @@ def join(call: Call) -> Any:
     shard, tokens = call.shard, call.tokens
     is_stack = call.name == "stack"
     dim = call.argument(1, "dim", call.kwargs.get("axis", 0)) % (shard.dim() + is_stack)
-    if dim == tokens.dim and not is_stack:
+    if dim == tokens.dim and not is_stack and sum(bool(x.numel()) for x in call.argument(0, "tensors")) > 1:
         return NotImplemented
     parts = [call.aligned(x, tokens.dim - shard.dim()) for x in call.argument(0, "tensors")]
     return shard.like(call.func(parts, dim), tokens.at(tokens.dim + (is_stack and dim <= tokens.dim)))
