@@ -55,7 +55,7 @@ def hand_over(trainer: Any, given: Iterable[Any], settings: Settings | None) -> 
     for args in (value for value in given if isinstance(value, TrainingArguments)):
         before = _settings_of(args)
         earlier = [other for other in _trainers if other is not trainer and getattr(other, "args", None) is args]
-        if earlier and (before.tp, before.pp) != (settings.tp, settings.pp):
+        if earlier and (before.tp, before.pp, before.cp) != (settings.tp, settings.pp, settings.cp):
             twin = object.__new__(type(args))
             twin.__dict__ = args.__dict__
             _remember(twin, before)

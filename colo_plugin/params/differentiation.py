@@ -18,7 +18,7 @@ def differentiate(
 ) -> tuple[torch.Tensor | None, ...]:
     """`params` are all of the job's. As under DDP, the result is this replica's own, and no `.grad` changes."""
     context = params[0].context
-    if context.tp.size > 1 or any(param.is_sharded for param in params):
+    if context.tp.size > 1 or context.tokens or any(param.is_sharded for param in params):
         raise RuntimeError(
             "torch.autograd.grad cannot give a sharded parameter's gradient. Call accelerator.backward(loss), and read "
             ".grad, whole inside `with colo_plugin.gathered(model, with_grads=True):`."
