@@ -138,14 +138,15 @@ class Stash:
     def _download(self, saved: Saved) -> None:
         assert saved.flat is not None
         saved.lease = self.pool.lease(len(saved.flat), saved.dtype)
-        self._downloads[saved] = [self.device.park(piece, part) for piece, part in saved.lease.pair_with(saved.flat)]
+        pairs = saved.lease.pair_with(saved.flat)
+        self._downloads[saved] = [self.device.copy_unseen(piece, part, Place.HOST) for piece, part in pairs]
 
     def _upload(self, saved: Saved) -> None:
         if saved not in self._uploads:
             assert saved.lease is not None
             flat = torch.empty(saved.shape.numel(), dtype=saved.dtype, device=self.device.torch_device)
             pairs = saved.lease.pair_with(flat)
-            self._uploads[saved] = (flat, [self.device.copy(part, piece, Place.DEVICE) for piece, part in pairs])
+            self._uploads[saved] = (flat, [self.device.copy_unseen(part, piece, Place.DEVICE) for piece, part in pairs])
 
     def _finish_upload(self, saved: Saved) -> torch.Tensor:
         self._upload(saved)

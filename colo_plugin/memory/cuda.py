@@ -64,9 +64,9 @@ class CudaDevice(Device):
         done = self._enqueue_copy(target, source, to)
         return done.synchronize if to == Place.HOST else partial(self._compute_after, done)
 
-    def park(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
-        self.moved[Place.HOST] += target.nbytes
-        return partial(self._compute_after, self._enqueue_copy(target, source, Place.HOST))
+    def copy_unseen(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
+        self.moved[to] += target.nbytes
+        return partial(self._compute_after, self._enqueue_copy(target, source, to))
 
     def _enqueue_copy(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> torch.cuda.Event:
         stream = self.streams[to]

@@ -125,9 +125,9 @@ class Device:
         target.copy_(source)
         return no_wait
 
-    def park(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
-        """Start a copy to the host that only an upload will read. The result makes the device wait, not the host."""
-        return self.copy(target, source, Place.HOST)
+    def copy_unseen(self, target: torch.Tensor, source: torch.Tensor, to: Place) -> Wait:
+        """Like `copy`, for host memory that only such copies touch. Only the device waits for it, never the host."""
+        return self.copy(target, source, to)
 
     def add_to_host(self, target: torch.Tensor, source: torch.Tensor) -> Wait:
         """Start adding a flat tensor on the device to one on the host. Call the result as that of `copy`."""
