@@ -12,8 +12,6 @@ from pathlib import Path
 
 from benchmarks.dry_run import GIB, MODELS, Job, dry_run, virtual_gpu  # isort: skip
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.config_sizes import CONFIGS, MIXTURES, Size, read_sizes
 from colo_plugin.check.forking import RankFailed
@@ -23,21 +21,11 @@ TOLERANCE = 0.1
 NEGLIGIBLE_HOST_BYTES = GIB // 4  # batches and the like, which the planner leaves out
 
 
-class MixtureJob(Job):
-    """A dry run's router gives every expert the same load."""
-
-    def build_model(self, device: str) -> torch.nn.Module:
-        config = AutoConfig.for_model(**self.model, max_position_embeddings=self.length, use_cache=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=self.dtype)
-        return model.to_empty(device=device)
-
-
 def job_of(size: Size) -> Job:
     machine = virtual_gpu.H100
     if size.gpu != machine.name:
         machine = virtual_gpu.RTX_4090 if size.num_gpus == 1 else virtual_gpu.RTX_4090_X4
-    return (MixtureJob if size.model in MIXTURES else Job)(
+    return Job(
         size.settings,
         (MODELS | MIXTURES)[size.model],
         lora_rank=size.lora_rank,

@@ -19,7 +19,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job's machines are all this one
 from tests import virtual_gpu  # isort: skip
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from colo_plugin import ColoPlugin
 from colo_plugin.check.forking import run_forked
@@ -65,9 +65,10 @@ class Job:
 
     def build_model(self, device: str) -> torch.nn.Module:
         """With memory on `device`, but no values."""
-        config = LlamaConfig(**self.model, max_position_embeddings=self.length, use_cache=False)
+        sizes = {"model_type": "llama"} | self.model
+        config = AutoConfig.for_model(**sizes, max_position_embeddings=self.length, use_cache=False)
         with torch.device("meta"):
-            model = LlamaForCausalLM(config).to(self.dtype)
+            model = AutoModelForCausalLM.from_config(config).to(self.dtype)
             if self.lora_rank:
                 from peft import LoraConfig, get_peft_model
 

@@ -13,6 +13,7 @@ from benchmarks.dry_run import GIB, MODELS, Job, Result, dry_run, virtual_gpu  #
 
 import torch
 
+from benchmarks.config_sizes import MIXTURES
 from benchmarks.gpu_peers import FSDP2, OneGpu
 from colo_plugin.check.forking import RankFailed
 
@@ -39,7 +40,11 @@ CASES = {
         microbatch=8,
         num_steps=6,
     ),
+    "long": Job(dict(cp_degree=8, zero_stage=3, offload_activations=True, placement="auto"), length=2**20),
+    "moe-zero3": replace(ZERO_3, model=MIXTURES["Qwen3-30B-A3B"], length=4096),
+    "moe": Job(dict(ep_degree=8, zero_stage=3), MIXTURES["Qwen3-30B-A3B"], length=4096),
 }
+WITHOUT_PEERS = ("long", "moe-zero3", "moe")  # FSDP2 alone splits neither rows nor experts
 # Llama 3 8B, with the tokens a second for each GPU that its authors give.
 TORCHTITAN = Job(machine=virtual_gpu.H100_500W, microbatch=2)
 NEMO = Job(num_gpus=1, lora_rank=8, length=4096, recomputes=False)
@@ -68,7 +73,7 @@ def compare(name: str, job: Job, args: argparse.Namespace) -> None:
     ours = dry_run(job)
     cells = [f"{ours.speed:,.0f}", f"{ours.device_bytes / GIB:.1f}"]
     for is_compiled in (False, True):
-        cells += ["", ""] if args.no_peers else cells_of_peer(job, ours, is_compiled)
+        cells += ["", ""] if args.no_peers or name in WITHOUT_PEERS else cells_of_peer(job, ours, is_compiled)
     print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     if args.profile:
         kinds = ", ".join(f"{kind} {seconds * 1e3:,.0f}" for kind, seconds in ours.profile.most_common(12))

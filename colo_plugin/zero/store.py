@@ -79,6 +79,7 @@ class ParamStore:
         self._loans = Loans(self._read_flat)
         self._is_accumulating = False  # a backward pass has run in this step, on every rank
         self._arrivals: Counter[Chunk] = Counter()
+        self._just_arrived: set[ManagedParam] = set()  # of one unit, since the last boundary
         self._expected: dict[Chunk, int] = {}  # as many as in the last pass; a wrong guess costs a second reduction
         self._full: list[Chunk] = []  # to reduce at the next boundary
         self._has_stepped = False  # and the chunks have not been placed anew since
@@ -168,6 +169,7 @@ class ParamStore:
 
     def enter(self, unit: Unit | None) -> None:
         """A boundary, in either direction: reduce the gradients that are complete, and gather `unit` if it is paged."""
+        self._just_arrived.clear()
         self._reduce_full()
         if unit:
             self._pager.visit(unit, needs_weights=True, is_boundary=True)
@@ -236,6 +238,11 @@ class ParamStore:
     def _note_written(self, chunk: Chunk, param: ManagedParam) -> None:
         chunk.gradient.written.add(param)
         self.touched.add(param)
+        if param in self._just_arrived:  # another tile; their number follows the row's length
+            return
+        if self._just_arrived and next(iter(self._just_arrived)).spec.unit != param.spec.unit:
+            self._just_arrived.clear()
+        self._just_arrived.add(param)
         self._arrivals[chunk] += 1
         if self._arrivals[chunk] == self._expected.get(chunk, len(chunk.params)):
             self._full.append(chunk)
@@ -271,6 +278,7 @@ class ParamStore:
         is_last = self.context.state.is_last_backward
         self._expected.update(self._arrivals)
         self._arrivals.clear()
+        self._just_arrived.clear()
         self._reduce_full()
         if due := [chunk for chunk in self._chunks if chunk.gradient.written and self._is_due(chunk)]:
             self._pager.reduce(due)

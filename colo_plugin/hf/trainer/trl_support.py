@@ -25,8 +25,8 @@ def keep_loading_off_the_device(arguments: Any, is_given_a_name: bool) -> None:
 def generation_problems(args: Any, splits_model: bool) -> list[str]:
     if splits_model and samples_in_groups(args):
         return [
-            "GRPO and RLOO share their completions out among all processes, so they cannot run under tp_degree or "
-            "pp_degree. Use zero_stage and placement."
+            "GRPO and RLOO share their completions out among all processes, so they cannot run under tp_degree, "
+            "pp_degree or cp_degree. Use zero_stage and placement."
         ]
     return []
 
