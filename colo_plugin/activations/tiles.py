@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from colo_plugin.activations.module_state import as_it_is_now
 from colo_plugin.activations.tile_plan import mlp_tile_length
 from colo_plugin.activations.tokenwise import is_tokenwise
 from colo_plugin.ops.linear import as_rows, compute_dtype
@@ -99,7 +100,7 @@ class Tiles:
     def _run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not self._is_tiled(block):
             return forward(*args, **kwargs)
-        return on_own_tokens(partial(self._run_tokens, self._candidates[block], forward), args[0])
+        return on_own_tokens(partial(self._run_tokens, self._candidates[block], as_it_is_now(block, forward)), args[0])
 
     def _run_tokens(self, width: int, forward: Forward, x: torch.Tensor) -> torch.Tensor:
         num_tokens = x.shape[:-1].numel()

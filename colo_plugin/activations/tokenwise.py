@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import nn
@@ -25,6 +26,8 @@ _ELEMENTWISE = {
     "type_as", "contiguous",
 }  # fmt: skip
 _FACTS = (torch.Tensor.dtype.__get__, torch.Tensor.device.__get__)  # type: ignore[attr-defined]
+_alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+_keeping: WeakSet[nn.Module] = WeakSet()  # not traced again, since each trace leaves a stand-in with the script
 
 
 class _Tokens(torch.Tensor):
@@ -45,7 +48,9 @@ class _Tokens(torch.Tensor):
 
 
 def _tokens() -> torch.Tensor:
-    return torch.empty(0, device="cpu").as_subclass(_Tokens)
+    tokens = torch.empty(0, device="cpu").as_subclass(_Tokens)
+    _alive[id(tokens)] = tokens
+    return tokens
 
 
 def _slices_features(index: Any) -> bool:
@@ -78,8 +83,17 @@ def _stand_in(module: nn.Module, structure: ModelStructure, is_training: bool) -
 
 def is_tokenwise(block: nn.Module, structure: ModelStructure) -> bool:
     """Whether `block(x)` is. Its own weights and buffers are out of the trace's reach, so it may read none."""
-    if not all(map(_has_class_forward, block.modules())):
+    if block in _keeping or not all(map(_has_class_forward, block.modules())):
         return False
+    earlier = set(_alive)
+    is_shown = _trace(block, structure)
+    if is_shown and set(_alive) - earlier:  # it keeps a value, of which the script would see only the last tile
+        _keeping.add(block)
+        return False
+    return is_shown
+
+
+def _trace(block: nn.Module, structure: ModelStructure) -> bool:
     with torch.random.fork_rng([]):
         before = torch.get_rng_state()
         try:

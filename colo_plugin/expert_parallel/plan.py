@@ -38,10 +38,20 @@ def expert_problems(structure: ModelStructure, ep: int) -> list[str]:
             f"ep_degree needs experts that go through transformers' experts interface, and this {name} model has "
             "none. Remove ep_degree; zero_stage=3 and tp_degree shard any model."
         ]
-    return [
-        f"ep_degree cannot share out the buffer {name} of {type(module).__name__}, which has an entry for each "
-        "expert. Make it a frozen parameter, or remove ep_degree."
+    unsure = [
+        f"ep_degree cannot tell whether {name} of {type(module).__name__} has an entry for each expert or for each "
+        "feature, since they are equally many. Give it two dims, or remove ep_degree."
         for module in structure.experts
-        for name, buffer in module.named_buffers()
-        if _is_by_expert(buffer, module)
-    ][:1]
+        for name, vector in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if vector.shape == (count_experts(module),) and not _is_by_expert(vector, module)
+    ]
+    return (
+        unsure[:1]
+        or [
+            f"ep_degree cannot share out the buffer {name} of {type(module).__name__}, which has an entry for each "
+            "expert. Make it a frozen parameter, or remove ep_degree."
+            for module in structure.experts
+            for name, buffer in module.named_buffers()
+            if _is_by_expert(buffer, module)
+        ][:1]
+    )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import peft
+import peft.helpers
 import pytest
 import torch
 from accelerate import Accelerator
@@ -26,6 +27,7 @@ from tests.zero.jobs import check
 import_peft_fully()
 TWO_LAYERS = DECODER | dict(num_hidden_layers=2, mlp_bias=True)
 ORACLE = Oracle(Job(config=TWO_LAYERS, args=SHORT_RUN, rows=GROWING_ROWS))
+KEPT = {}
 H100 = 72 * 2**30
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -137,6 +139,20 @@ def test_each_tile_is_recomputed_once_with_its_dropout_and_a_hook_sees_whole_row
         on_ranks(1, run_plain)
 
 
+def test_tiles_are_recomputed_with_the_adapters_scale_of_their_forward_pass():
+    def run(plugins):
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        accelerator = Accelerator(cpu=True, **plugins)
+        model = accelerator.prepare(peft.get_peft_model(ORACLE.job.model(), config).train())
+        with peft.helpers.rescale_adapter_scale(model, 0.5):
+            loss = model(**pad(token_rows(2, lengths=(12, 13)))).loss
+        accelerator.backward(loss)
+        return [weight.grad.clone() for weight in model.parameters() if weight.requires_grad]
+
+    with short_tiles():
+        torch.testing.assert_close(on_ranks(1, run, dict(plugins=[ColoPlugin(zero_stage=0)])), on_ranks(1, run, {}))
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "gpt2", "gpt_neox"])
 def test_the_mlps_of_known_families_are_tokenwise_and_their_attention_is_not(family):
     structure = describe(Job(family, TWO_LAYERS).model(), Settings())
@@ -157,6 +173,7 @@ def test_the_mlps_of_known_families_are_tokenwise_and_their_attention_is_not(fam
         (lambda x: x * torch.ones(5, 1), False),
         (lambda x: x * torch.rand(()), False),
         (lambda x: (x, x), False),
+        (lambda x: KEPT.update(latest=x) or x, False),
     ],
 )
 def test_a_block_that_may_mix_tokens_or_count_them_is_not_tiled(between, is_shown):

@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 
+from colo_plugin.config import Settings
+from colo_plugin.hf.models.structure import model_problems
 from tests.adapters import import_peft_fully
 from tests.expert_parallel.jobs import FIVE, moe_job, starve
 from tests.oracle import Oracle
@@ -183,6 +185,13 @@ def test_the_logs_and_the_report_count_each_row_once(tmp_path):
     log, by_rank = ranks[0]["after"][0], report["experts"][0]["rows_by_rank"]
     assert (log["expert_imbalance"], log["experts_unused"]) == (4, 0.75)
     assert log["expert_rank_imbalance"] == 2 * max(by_rank) / sum(by_rank)
+
+
+def test_a_vector_that_may_be_by_expert_or_by_feature_is_refused():
+    model = Job("mixtral", DECODER | dict(num_local_experts=8, intermediate_size=8, num_hidden_layers=1)).model()
+    model.model.layers[0].mlp.experts.scale = torch.nn.Parameter(torch.ones(8))
+    (problem,) = model_problems(model, Settings(ep_degree=2))
+    assert "cannot tell whether scale of MixtralExperts" in problem
 
 
 def test_a_model_without_such_experts_is_refused_by_name():
