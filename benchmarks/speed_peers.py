@@ -4,6 +4,7 @@ Each returns a `Step` for each update.
 """
 
 import os
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -50,18 +51,25 @@ def steps_of(setup, share=True):
         yield [torch.stack([row[key] for row in step]).to(setup.device) for key in ("input_ids", "labels")]
 
 
+def run_row(model, ids, labels, index, autocast):
+    with autocast:
+        loss = model(ids[index, None], labels=labels[index, None], use_cache=False).loss
+    (loss / len(ids)).backward()
+    return loss
+
+
+def take_step(setup, optimizer, losses):
+    optimizer.step()
+    optimizer.zero_grad()
+    return end_step(setup, losses)
+
+
 def train_on_shared_rows(setup, model):
     optimizer = adamw_by_mesh(model)
     steps = []
     for ids, labels in steps_of(setup, share=False):
-        losses = []
-        for index in range(len(ids)):
-            with setup.autocast():
-                losses.append(model(ids[index, None], labels=labels[index, None], use_cache=False).loss)
-            (losses[-1] / len(ids)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        steps.append(end_step(setup, losses))
+        losses = [run_row(model, ids, labels, index, setup.autocast()) for index in range(len(ids))]
+        steps.append(take_step(setup, optimizer, losses))
     return steps
 
 
@@ -75,11 +83,8 @@ def train_fully_sharded(setup, model, keeps_weights=True):
             if keeps_weights:
                 model.set_requires_gradient_sync(index == len(ids) - 1)
                 model.set_reshard_after_backward(index == len(ids) - 1)
-            losses.append(model(ids[index, None], labels=labels[index, None], use_cache=False).loss)
-            (losses[-1] / len(ids)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        steps.append(end_step(setup, losses))
+            losses.append(run_row(model, ids, labels, index, nullcontext()))
+        steps.append(take_step(setup, optimizer, losses))
     return steps
 
 
