@@ -38,13 +38,18 @@ def _count(text: str) -> int:
     return int(text)
 
 
+class _NoteGiven(argparse.Action):
+    """A flag beats the launch file, which beats the flag's default."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        vars(args).update({self.dest: value, f"has_{self.dest}": True})
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a config.json")
     parser.add_argument("--config", type=Path, help="a launch file, whose colo: settings stay as they are")
-    parser.add_argument(
-        "--gpus", type=_count, help="on all machines together (default: the file's num_processes, or 1)"
-    )
-    parser.add_argument("--gpus-per-machine", type=_count, help="default: as in the file, or 8")
+    parser.add_argument("--gpus", type=_count, default=1, action=_NoteGiven, help="on all machines together")
+    parser.add_argument("--gpus-per-machine", type=_count, default=8, action=_NoteGiven)
     parser.add_argument("--device-memory", default="80GiB")
     parser.add_argument("--host-memory", help="of each machine (default: 256GiB for each GPU)")
     parser.add_argument("--seq-len", type=_count, default=2048)
@@ -68,9 +73,11 @@ def _read_config(args: argparse.Namespace) -> Settings:
         if type(count) is not int or count < 1:
             problems.append(f"{key}: {count!r} is not valid. Give a whole number, 1 or more.")
     refuse(problems)
-    args.gpus = args.gpus or counts["num_processes"]
-    in_file = counts["num_processes"] // counts["num_machines"] if counts["num_machines"] > 1 else 0
-    args.gpus_per_machine = min(args.gpus, args.gpus_per_machine or in_file or 8)
+    if args.config and "has_gpus" not in args:
+        args.gpus = counts["num_processes"]
+    if counts["num_machines"] > 1 and "has_gpus_per_machine" not in args:
+        args.gpus_per_machine = max(counts["num_processes"] // counts["num_machines"], 1)
+    args.gpus_per_machine = min(args.gpus, args.gpus_per_machine)
     return settings
 
 
