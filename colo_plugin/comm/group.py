@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +26,8 @@ Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
 COMBINE: dict[Any, Callable[..., torch.Tensor]] = {SUM: torch.add, MAX: torch.maximum}
 _FIRST_VALUES = 510  # over gloo every decision starts with this many, since it aborts on tensors of unequal size
+_PAUSE_SHARE = 1 / 16  # of the time waited so far, which bounds what polling adds
+_LONGEST_PAUSE = 0.005  # seconds
 _CALL_IT_EVERYWHERE = "Call it on all ranks, outside any `if is_main_process:`, or call gather_model(model) first."
 
 
@@ -285,12 +286,14 @@ class Group:
         return mine[2 : 2 + len(values)].tolist()
 
     def _wait_for_arrival(self, work: Any) -> None:
+        """It polls, since torch does not say that a wait may be repeated once it has timed out."""
+        start = checked = time.monotonic()
         while not work.is_completed():
-            with suppress(RuntimeError):  # a real failure is raised again below
-                work.wait(timedelta(seconds=deadlock.SAMPLE_SECONDS))
-                return
-            if self.channel.detector and not work.is_completed():
+            now = time.monotonic()
+            time.sleep(min((now - start) * _PAUSE_SHARE, _LONGEST_PAUSE))
+            if self.channel.detector and now > checked + deadlock.SAMPLE_SECONDS and not work.is_completed():
                 self.channel.detector.check()
+                checked = time.monotonic()
         work.wait()
 
     def any(self, flag: bool, about: str) -> bool:
