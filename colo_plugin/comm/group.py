@@ -26,6 +26,7 @@ Transfer = tuple[torch.Tensor, int]  # a tensor and the peer's world rank
 SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
 COMBINE: dict[Any, Callable[..., torch.Tensor]] = {SUM: torch.add, MAX: torch.maximum}
 _FIRST_VALUES = 510  # over gloo every decision starts with this many, since it aborts on tensors of unequal size
+_PIECE_BYTES = 2**21  # a long row's batch takes many, and a rank passes one on while the next arrives
 _PAUSE_SHARE = 1 / 16  # of the time waited so far, which bounds what polling adds
 _LONGEST_PAUSE = 0.005  # seconds
 _CALL_IT_EVERYWHERE = "Call it on all ranks, outside any `if is_main_process:`, or call gather_model(model) first."
@@ -309,8 +310,10 @@ class Group:
         packed = bytearray(pickle.dumps(value) if self.index == source else b"")
         (size,) = self._decide([len(packed)], about, about)
         packed = packed or bytearray(size)
+        pieces = torch.frombuffer(packed, dtype=torch.uint8).split(_PIECE_BYTES)
         with self.waiting_for(about):
-            dist.broadcast(torch.frombuffer(packed, dtype=torch.uint8), self.ranks[source], self.channel.host)
+            works = [dist.broadcast(piece, self.ranks[source], self.channel.host, async_op=True) for piece in pieces]
+        Pending(self, about, works).wait()
         return value if self.index == source else pickle.loads(packed)
 
     def scatter_object(self, values: Sequence[T] | None, about: str) -> T | None:

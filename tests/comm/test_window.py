@@ -97,3 +97,13 @@ def test_windows_stay_small_beside_the_model():
     for small, smaller, large in on_connected_ranks(2, job):
         assert small == smaller <= 0.04 * 4 * 10**6
         assert 2**23 <= large <= 2**23 + 2**16
+
+
+def test_an_object_of_several_pieces_arrives_whole():
+    value = random.Random(0).randbytes(5 * 2**20)
+
+    def run():
+        group = Group.of()
+        return group.broadcast_object(None if group.index else value, "a long batch") == value
+
+    assert on_connected_ranks(3, run) == [True] * 3
