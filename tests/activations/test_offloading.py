@@ -11,6 +11,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from colo_plugin import ColoPlugin
 from tests.activations.jobs import GROWING_ROWS, REENTRANT, SHORT_RUN, short_tiles
@@ -53,8 +54,10 @@ def test_each_layers_input_is_copied_once_and_nothing_else(num_ranks, plugin, ar
     down, up = (
         sum(rank["last_step"][f"{way}_bytes"] for rank in ranks) for way in ("device_to_host", "host_to_device")
     )
-    num_copies = 2 if plugin == dict(tp_degree=2) else 1
-    assert down == num_copies * DECODER["num_hidden_layers"] * layer_input_bytes(GROWING_ROWS[GLOBAL_BATCH:])
+    num_copies = DECODER["num_hidden_layers"] * (2 if plugin == dict(tp_degree=2) else 1)
+    if "sequence_parallel" in plugin and "__call__" in vars(GradientCheckpointingLayer):
+        num_copies += 1  # older releases checkpoint the first layer before its tokens are split
+    assert down == num_copies * layer_input_bytes(GROWING_ROWS[GLOBAL_BATCH:])
     assert down / 3 < up <= down  # the last layer's is often still on the device
 
 
