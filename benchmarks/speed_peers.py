@@ -246,7 +246,5 @@ def torch_pipelining(setup, folder):
         target = labels if rank == last else None
         with setup.autocast():
             schedule.step(*[ids] * (rank == 0), target=target, losses=losses, return_outputs=False)
-        optimizer.step()
-        optimizer.zero_grad()
-        steps.append(end_step(setup, losses))
+        steps.append(take_step(setup, optimizer, losses))
     return steps

@@ -10,16 +10,16 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from colo_plugin.activations.stash import Stash, is_dense, require_unedited
+from colo_plugin.activations.stash import Stash, is_dense
 from colo_plugin.config import refuse
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.recomputation import wrap_checkpoints
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.params.structure import ModelStructure, lineage
+from colo_plugin.params.structure import ModelStructure
+from colo_plugin.tensor.saved import Unpack, pack_as_it_is
 
-Unpack = Callable[[], torch.Tensor]
-_FUNCTION = "_gradient_checkpointing_func"
 _NO_CHECKPOINTING = (
     "offload_activations moves what gradient checkpointing keeps, and this model trains without it. Set "
     "gradient_checkpointing=True or call model.gradient_checkpointing_enable(), or remove offload_activations."
@@ -59,7 +59,7 @@ class Offloader:
             wrap_forward(layer, Slot.OFFLOAD, partial(self._run_layer, layer), patches)
         flagged = (module for module in structure.modules.values() if hasattr(module, "gradient_checkpointing"))
         others = [module for module in flagged if module not in layers and _is_here(module)]
-        for name in {"", *(name for stack in structure.stacks for name in lineage(stack))}:
+        for name in structure.above_layers:
             module = structure.modules[name]
             patches.wrap(module, "_call_impl", partial(self._call_model, module, others))
 
@@ -70,11 +70,8 @@ class Offloader:
             return call(*args, **kwargs)
         if model.training:
             self._require_checkpointing()
-        # For this call only: transformers sets the function anew whenever checkpointing is turned on.
         with Patches() as patches:
-            for module in others:
-                if _FUNCTION in vars(module):
-                    patches.set(module, _FUNCTION, partial(self._run_checkpoint, getattr(module, _FUNCTION)))
+            wrap_checkpoints(others, patches, self._run_checkpoint)
             return call(*args, **kwargs)
 
     def _require_checkpointing(self) -> None:
@@ -127,7 +124,7 @@ class _Packer:
         if self.outer is not None:
             pack, unpack = self.outer
             return partial(unpack, pack(tensor))
-        return partial(_unchanged, tensor.detach(), tensor._version)
+        return pack_as_it_is(tensor)
 
     def _is_hidden_state(self, tensor: torch.Tensor) -> bool:
         if not _is_plain(tensor) or (tensor.dim(), tensor.shape[-1:], tensor.device) != self.form:
@@ -137,9 +134,5 @@ class _Packer:
 
 
 def _unpack(packed: Unpack) -> torch.Tensor:
+    """Not ZeRO's, which knows its own hooks by that function."""
     return packed()
-
-
-def _unchanged(tensor: torch.Tensor, version: int) -> torch.Tensor:
-    require_unedited(tensor.shape, tensor._version != version)
-    return tensor

@@ -10,6 +10,7 @@ import torch
 
 from colo_plugin.memory.device import Device, Place, Wait
 from colo_plugin.memory.host_pool import HostPool, Lease
+from colo_plugin.tensor.saved import require_unedited
 
 _NUM_STEPS_TO_SETTLE = 2  # under `auto`, the warm-up offloads more than the next step
 
@@ -17,14 +18,6 @@ _NUM_STEPS_TO_SETTLE = 2  # under `auto`, the warm-up offloads more than the nex
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one run of memory, in any order."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
-
-
-def require_unedited(shape: torch.Size, was_edited: bool) -> None:
-    """Under hooks, autograd leaves this check to them."""
-    if was_edited:
-        raise RuntimeError(
-            f"A {tuple(shape)} tensor needed for gradient computation has been modified by an inplace operation."
-        )
 
 
 class Saved:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any
@@ -19,10 +18,9 @@ from colo_plugin.ops.tokens.shard import on_own_tokens
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.recomputation import History
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
 from colo_plugin.params.structure import ModelStructure
-
-_MOST_CHANGES = 1024  # of the tiled blocks, between a forward pass and its backward
 
 
 class Tiles:
@@ -51,8 +49,7 @@ class Tiles:
         itemsize = max((param.dtype.itemsize for param in params if param), default=4)
         self._itemsize = autocast_dtype.itemsize if autocast_dtype else itemsize
         self._wrapped: set[nn.Module] = set()
-        # Autograd numbers its nodes in order. Each entry holds from a node's number on.
-        self._history: deque[tuple[int, frozenset[nn.Module]]] = deque([(0, frozenset())], maxlen=_MOST_CHANGES)
+        self._tiled: History[frozenset[nn.Module]] = History(frozenset())
 
     def _width_of(self, linear: nn.Module) -> int:
         """Its longer side, as an even share of the tp ranks."""
@@ -77,8 +74,7 @@ class Tiles:
         blocks: frozenset[nn.Module] = frozenset()
         if mlp_tile_length(num_tokens, self._widest, self._itemsize, self.device_bytes) < num_tokens:
             blocks = self._tileable()
-        if blocks != self._history[-1][1]:
-            self._history.append((torch._C._autograd._get_sequence_nr(), blocks))
+        self._tiled.note(blocks, torch._C._autograd._get_sequence_nr())
         for block in blocks - self._wrapped:
             self._wrapped.add(block)
             wrap_forward(block, Slot.TILES, partial(self._run_block, block), self.patches)
@@ -94,8 +90,8 @@ class Tiles:
 
     def _is_tiled(self, block: nn.Module) -> bool:
         if (node := torch._C._current_autograd_node()) is None:
-            return self.context.is_running and block in self._history[-1][1]
-        return block in next((blocks for start, blocks in reversed(self._history) if start <= node._sequence_nr()), ())
+            return self.context.is_running and block in self._tiled.latest
+        return block in self._tiled.at(node)
 
     def _run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not self._is_tiled(block):

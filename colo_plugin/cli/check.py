@@ -15,8 +15,8 @@ from transformers import AutoConfig
 from colo_plugin.check.parity import Layout, check_config, default_layouts, shrink_layout
 from colo_plugin.check.verdict import Outcome
 from colo_plugin.comm.dims import layout_problems
-from colo_plugin.config import read_settings, refuse
-from colo_plugin.hf.bootstrap.launch import read_launch_file
+from colo_plugin.config import refuse
+from colo_plugin.hf.bootstrap.launch_file import read_layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _layout_in(path: Path) -> Layout:
-    content = read_launch_file(path)
-    if not isinstance(content.get("colo"), dict):
-        raise ValueError(f"{path} is missing, is not YAML, or has no colo: section with settings.")
-    settings, problems = read_settings(content["colo"])
-    num_ranks = content.get("num_processes", 1)
-    if type(num_ranks) is not int or num_ranks < 1:
-        refuse([*problems, f"num_processes: {num_ranks!r} is not valid. Give a whole number, 1 or more."])
+    settings, (num_ranks,), problems = read_layout(path, "num_processes")
     refuse(problems + layout_problems(settings, num_ranks))
     return shrink_layout(num_ranks, settings.as_section())
 

@@ -16,8 +16,8 @@ from transformers import AutoConfig
 
 from colo_plugin.check.miniature import build_model
 from colo_plugin.comm.dims import ParallelDims, layout_problems
-from colo_plugin.config import Settings, format_bytes, parse_bytes, read_settings, refuse
-from colo_plugin.hf.bootstrap.launch import read_launch_file
+from colo_plugin.config import Settings, format_bytes, parse_bytes, refuse
+from colo_plugin.hf.bootstrap.launch_file import read_layout
 from colo_plugin.hf.models.structure import describe, model_problems
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.params.structure import ModelStructure, count_elements
@@ -64,19 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _read_config(args: argparse.Namespace) -> Settings:
     """Also fills in the counts of GPUs that the flags leave out."""
-    content = read_launch_file(args.config) if args.config else {"colo": {}}
-    if not isinstance(content.get("colo"), dict):
-        raise ValueError(f"{args.config} is missing, is not YAML, or has no colo: section with settings.")
-    settings, problems = read_settings(content["colo"])
-    counts = {key: content.get(key, 1) for key in ("num_processes", "num_machines")}
-    for key, count in counts.items():
-        if type(count) is not int or count < 1:
-            problems.append(f"{key}: {count!r} is not valid. Give a whole number, 1 or more.")
-    refuse(problems)
-    if args.config and "has_gpus" not in args:
-        args.gpus = counts["num_processes"]
-    if counts["num_machines"] > 1 and "has_gpus_per_machine" not in args:
-        args.gpus_per_machine = max(counts["num_processes"] // counts["num_machines"], 1)
+    settings = Settings()
+    if args.config:
+        settings, (num_processes, num_machines), problems = read_layout(args.config, "num_processes", "num_machines")
+        refuse(problems)
+        if "has_gpus" not in args:
+            args.gpus = num_processes
+        if num_machines > 1 and "has_gpus_per_machine" not in args:
+            args.gpus_per_machine = max(num_processes // num_machines, 1)
     args.gpus_per_machine = min(args.gpus, args.gpus_per_machine)
     return settings
 

@@ -18,6 +18,9 @@ ZERO: Axes = ("dp_shard",)  # the part of GRADIENT over which ZeRO shards
 EXPERT_GRADIENT: Axes = ("expert_replicate", "expert_shard")  # the part of GRADIENT that holds the same experts
 EXPERT_ZERO: Axes = ("expert_shard",)
 PEERS: Axes = ("peers",)  # the smallest part of GRADIENT that holds both a rank's cp group and its ep group
+STAGE_PEERS: Axes = ("peers", "tp")  # those with their tp ranks
+EXPERT_WEIGHTS: Axes = ("pp", "ep", "tp")  # together, these ranks hold one copy of the experts
+EXPERT_REPLICAS: Axes = ("pp", "peers", "tp")  # the fewest whole replicas that do
 
 
 @dataclass(frozen=True)

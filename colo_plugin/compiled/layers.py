@@ -50,7 +50,7 @@ class ModelCompiler:
         self.patches.set(self.structure.root, _ATTRIBUTE, self)
         for module in self.modules:
             self.patches.set(module, "compile", partial(self._ask, module))
-        for name in {"", *(name for stack in self.structure.stacks for name in lineage(stack))}:
+        for name in self.structure.above_layers:
             module = self.structure.modules[name]
             self.patches.wrap(module, "_call_impl", partial(_call_model, self, module))
         self.assign()

@@ -5,14 +5,14 @@ They travel with the tokens outermost, so whole rows need no copy before they ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from colo_plugin.ops.sequence import InFlight
 from colo_plugin.params.token_group import TokenGroup
 
-InFlight = Callable[[], torch.Tensor]
 _TOKENS_FIRST = (2, 0, 1, 3)
 _TOKENS_THIRD = (1, 2, 0, 3)
 

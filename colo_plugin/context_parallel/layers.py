@@ -16,12 +16,12 @@ from colo_plugin.ops.tokens.shard import Layouts, from_locals, on_own_tokens, sp
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.recomputation import wrap_checkpoints
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.params.structure import ModelStructure, lineage
+from colo_plugin.params.structure import ModelStructure
 from colo_plugin.params.token_group import TokenGroup
 
 logger = logging.getLogger("colo_plugin")
-_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 def split_rows(
@@ -40,7 +40,7 @@ def split_rows(
         wrap_forward(layer, Slot.CONTEXT_PARALLEL, partial(_run_layer, context, group, type(layer).__name__), patches)
     for experts in structure.experts:
         wrap_forward(experts, Slot.CONTEXT_PARALLEL, _run_experts, patches)
-    for name in {name for stack in structure.text_stacks for name in lineage(stack)}:
+    for name in structure.above_text_layers:
         patches.wrap(structure.modules[name], "_call_impl", partial(_call_model, layers, group))
 
 
@@ -80,16 +80,12 @@ def _run_experts(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_model(layers: Sequence[nn.Module], group: TokenGroup, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers sets a layer's checkpoint function anew whenever checkpointing is turned on."""
     with Patches() as patches:
-        for layer in layers:
-            checkpoint = vars(layer).get(_CHECKPOINT)
-            if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint:
-                patches.set(layer, _CHECKPOINT, partial(_checkpoint, checkpoint, group))
+        wrap_checkpoints(layers, patches, _checkpoint, group)
         return call(*args, **kwargs)
 
 
-def _checkpoint(checkpoint: Forward, group: TokenGroup, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(group: TokenGroup, checkpoint: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """It keeps the local tensors. To a reentrant checkpoint, a shard would stand for whole rows."""
     inputs, input_layouts = to_locals(args)
     output_layouts: Layouts = []

@@ -15,16 +15,15 @@ from colo_plugin.ops.tokens.shard import TokenShard
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.pass_state import PassContext
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.structure import ModelStructure, is_within, lineage
+from colo_plugin.params.structure import ModelStructure, is_within
 
 
 def run_calls_in_engine(structure: ModelStructure, engine: Engine, patches: Patches) -> None:
-    above_layers = {"", *(name for stack in structure.stacks for name in lineage(stack))}
     main_stack = next(iter(structure.stacks), "")
     engine.watch(_modules_run_here(structure), patches)
     for name, module in structure.modules.items():
         # Not `forward`, which TRL replaces and peft bypasses.
-        if name in above_layers or isinstance(module, nn.Embedding):
+        if name in structure.above_layers or isinstance(module, nn.Embedding):
             patches.wrap(module, "_call_impl", partial(_call, engine, module, is_within(main_stack, name)))
         elif engine.pipeline and not is_within(name, main_stack) and _is_on_last_stage(module, engine):
             patches.wrap(module, "_call_impl", partial(_call_head, engine, module))

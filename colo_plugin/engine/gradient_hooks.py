@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from colo_plugin.comm.dims import EXPERT_REPLICAS
 from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
-from colo_plugin.params.adoption import EXPERT_REPLICAS
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.flat_shard import FlatShard, whole_shape
 from colo_plugin.tensor.share import spread_block

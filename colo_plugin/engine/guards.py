@@ -13,14 +13,13 @@ from colo_plugin.engine.engine import Engine
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.structure import ModelStructure, lineage
+from colo_plugin.params.structure import ModelStructure
 from colo_plugin.tensor.flat_shard import FlatShard, Values, elements_for
 
 
 def guard(structure: ModelStructure, params: Sequence[ManagedParam], engine: Engine, patches: Patches) -> None:
-    above_layers = {"", *(name for stack in structure.stacks for name in lineage(stack))}
     for name, module in structure.modules.items():
-        if name in above_layers:
+        if name in structure.above_layers:
             patches.wrap(module, "_apply", partial(_refuse_conversion, params))
             patches.wrap(module, "zero_grad", partial(_zero_grad, engine))
         if any(param.spec.is_split for param in params_of(module).values()):

@@ -12,14 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from colo_plugin.comm.dims import Axes
+from colo_plugin.comm.dims import STAGE_PEERS
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
 from colo_plugin.tensor.deferred import Deferred
 from colo_plugin.tensor.transfer import transfer
 from colo_plugin.zero.store import ParamStore
-
-STAGE_PEERS: Axes = ("peers", "tp")
 
 
 def show_weights_to_hooks(root: nn.Module, params: Sequence[ManagedParam], store: ParamStore, patches: Patches) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from colo_plugin.comm.dims import GRADIENT
+from colo_plugin.comm.dims import EXPERT_REPLICAS, EXPERT_WEIGHTS, GRADIENT, STAGE_PEERS
 from colo_plugin.comm.group import Group
 from colo_plugin.compiled.layers import ModelCompiler
 from colo_plugin.compiled.substitutes import Substitutes
@@ -17,7 +17,7 @@ from colo_plugin.engine.activations import offload_activations
 from colo_plugin.engine.calls import run_calls_in_engine
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.guards import guard
-from colo_plugin.engine.hook_reads import STAGE_PEERS, show_weights_to_hooks
+from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
 from colo_plugin.expert_parallel.layers import share_out_experts
@@ -27,7 +27,7 @@ from colo_plugin.ops.fused.install import Fusions, start_kernels
 from colo_plugin.ops.logits import Head
 from colo_plugin.ops.loss_plan import LossPlan, plan_loss
 from colo_plugin.ops.tuning import tune_linears
-from colo_plugin.params.adoption import EXPERT_REPLICAS, EXPERT_WEIGHTS, adopt, publish
+from colo_plugin.params.adoption import adopt, publish
 from colo_plugin.params.module_view import params_within
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches

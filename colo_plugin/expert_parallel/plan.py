@@ -45,13 +45,11 @@ def expert_problems(structure: ModelStructure, ep: int) -> list[str]:
         for name, vector in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if vector.shape == (count_experts(module),) and not _is_by_expert(vector, module)
     ]
-    return (
-        unsure[:1]
-        or [
-            f"ep_degree cannot share out the buffer {name} of {type(module).__name__}, which has an entry for each "
-            "expert. Make it a frozen parameter, or remove ep_degree."
-            for module in structure.experts
-            for name, buffer in module.named_buffers()
-            if _is_by_expert(buffer, module)
-        ][:1]
-    )
+    buffers = [
+        f"ep_degree cannot share out the buffer {name} of {type(module).__name__}, which has an entry for each "
+        "expert. Make it a frozen parameter, or remove ep_degree."
+        for module in structure.experts
+        for name, buffer in module.named_buffers()
+        if _is_by_expert(buffer, module)
+    ]
+    return (unsure + buffers)[:1]

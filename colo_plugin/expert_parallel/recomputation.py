@@ -14,9 +14,8 @@ from torch import nn
 
 from colo_plugin.expert_parallel.routing import Routing
 from colo_plugin.params.patches import Patches
+from colo_plugin.params.recomputation import wrap_checkpoints
 from colo_plugin.params.slots import Forward
-
-_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 @dataclass
@@ -42,11 +41,9 @@ class Routings:
             self._recording.append(routing)
 
     def around(self, layers: Sequence[nn.Module], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the module that calls `layers`. A script may turn checkpointing on at any time."""
+        """Wraps the module that calls `layers`."""
         with Patches() as patches:
-            for layer in layers:
-                if checkpoint := vars(layer).get(_CHECKPOINT):
-                    patches.set(layer, _CHECKPOINT, partial(self._checkpoint, checkpoint))
+            wrap_checkpoints(layers, patches, self._checkpoint)
             return forward(*args, **kwargs)
 
     def _checkpoint(self, checkpoint: Callable[..., Any], function: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from colo_plugin.comm.dims import Axes
+from colo_plugin.comm.dims import EXPERT_WEIGHTS, Axes
 from colo_plugin.comm.group import Group
 from colo_plugin.comm.mesh import ParallelMesh
 from colo_plugin.memory.heap import trim_heap
@@ -26,9 +26,6 @@ from colo_plugin.tensor.flat_shard import Values
 from colo_plugin.tensor.on_disk import OnDisk
 from colo_plugin.tensor.share import Share
 from colo_plugin.tensor.transfer import drop_borrowed, take
-
-EXPERT_WEIGHTS: Axes = ("pp", "ep", "tp")  # together, these ranks hold one copy of the experts
-EXPERT_REPLICAS: Axes = ("pp", "peers", "tp")  # the fewest whole replicas that do
 
 
 def adopt(

@@ -111,6 +111,16 @@ class ModelStructure:
         return {name: stack for name, stack in self.stacks.items() if not _TOWER.search(name)}
 
     @cached_property
+    def above_layers(self) -> set[str]:
+        """The names of the root and of the modules between it and a stack. A call of any of them may run layers."""
+        return {"", *(name for stack in self.stacks for name in lineage(stack))}
+
+    @cached_property
+    def above_text_layers(self) -> set[str]:
+        """Empty for a model with no such stack."""
+        return {name for stack in self.text_stacks for name in lineage(stack)}
+
+    @cached_property
     def width(self) -> int:
         """The hidden size: the commonest side of a linear layer."""
         sides = Counter(side for linear in self.linears for side in linear.weight.shape)  # type: ignore[union-attr]

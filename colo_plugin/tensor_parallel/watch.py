@@ -23,7 +23,7 @@ from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, wrap_forward
-from colo_plugin.params.structure import ModelStructure, lineage
+from colo_plugin.params.structure import ModelStructure
 from colo_plugin.tensor_parallel.hooks import is_watched
 from colo_plugin.tensor_parallel.region import LinearRegion, Mode, Region, SplitLayers, SplitLinear
 from colo_plugin.tensor_parallel.scaling import ScaleGradient
@@ -64,7 +64,7 @@ def watch_hooks(
     for block in blocks:
         for part in block.parts:
             patches.set(part, "is_open", partial(watch.is_open, block))
-    for name in {"", *(name for stack in structure.stacks for name in lineage(stack))}:
+    for name in structure.above_layers:
         patches.wrap(structure.modules[name], "_call_impl", watch.call)
 
 

@@ -11,10 +11,9 @@ import torch
 
 from colo_plugin.params.parameter import ManagedParam, Unsharded
 from colo_plugin.tensor.deferred import refuse_edit
+from colo_plugin.tensor.saved import Unpack, pack_as_it_is
 from colo_plugin.zero.chunk import Chunk
 from colo_plugin.zero.trace import Unit
-
-Unpack = Callable[[], torch.Tensor]
 
 
 class Loans:
@@ -70,7 +69,7 @@ class Loans:
                 if flat is not None and tensor.untyped_storage() is flat.untyped_storage():
                     position = (tensor.shape, tensor.stride(), tensor.storage_offset())
                     return partial(self._view_again, chunk, tensor.dtype, position)
-        return partial(_unchanged, tensor.detach(), tensor._version)
+        return pack_as_it_is(tensor)
 
     def _view_again(self, chunk: Chunk, dtype: torch.dtype, position: Any) -> torch.Tensor:
         return self.read_flat(chunk).view(dtype).as_strided(*position)
@@ -86,12 +85,3 @@ def _would_pin_a_cast(param: ManagedParam) -> bool:
 
 def _unpack(packed: Unpack) -> torch.Tensor:
     return packed()
-
-
-def _unchanged(tensor: torch.Tensor, version: int) -> torch.Tensor:
-    """Under hooks, autograd leaves this check to them."""
-    if tensor._version != version:
-        raise RuntimeError(
-            f"A {tuple(tensor.shape)} tensor needed for gradient computation has been modified by an inplace operation."
-        )
-    return tensor

@@ -41,6 +41,23 @@ def read_launch_file(path: str | Path) -> dict[str, Any]:
     return content
 
 
+def read_layout(path: Path, *count_keys: str) -> tuple[Settings, list[int], list[str]]:
+    """The settings, the counts under these keys of accelerate's, and the settings' mistakes."""
+    content = read_launch_file(path)
+    if not isinstance(content.get("colo"), dict):
+        raise ValueError(f"{path} is missing, is not YAML, or has no colo: section with settings.")
+    settings, problems = read_settings(content["colo"])
+    counts = {key: content.get(key, 1) for key in count_keys}
+    wrong = [
+        f"{key}: {count!r} is not valid. Give a whole number, 1 or more."
+        for key, count in counts.items()
+        if type(count) is not int or count < 1
+    ]
+    if wrong:
+        refuse(problems + wrong)
+    return settings, list(counts.values()), problems
+
+
 def _repeated_keys(node: yaml.Node | None, path: str | Path) -> Iterator[str]:
     """YAML's readers keep the last one in silence."""
     lines: dict[str, int] = {}

@@ -21,7 +21,6 @@ from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models.trl_head import score_own_tokens
 from colo_plugin.ops.tokens.shard import TokenShard, whole_of
 from colo_plugin.params.patches import Patches
-from colo_plugin.params.structure import lineage
 
 LARGEST_DENSE_MASK = 2**20  # elements, for each row
 # Under any conjunction of these, a query sees a run of keys with itself among them.
@@ -41,7 +40,7 @@ def install(sharded: ShardedModel) -> None:
         _seam.wrap(ALL_ATTENTION_FUNCTIONS, "get_interface", _get_interface)
     _users.add(id(sharded))
     sharded.patches.on_undo(partial(_leave, id(sharded)))
-    for name in {name for stack in sharded.structure.text_stacks for name in lineage(stack)}:
+    for name in sharded.structure.above_text_layers:
         sharded.patches.wrap(sharded.structure.modules[name], "_call_impl", _call_model)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.comm.dims import EXPERT_REPLICAS
 from colo_plugin.config import refuse
 from colo_plugin.engine.engine import Engine
-from colo_plugin.params.adoption import EXPERT_REPLICAS
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.rng import RngFork
 

@@ -6,7 +6,6 @@ that follows does the work of both.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from colo_plugin.ops.fused import probing
 from colo_plugin.ops.fused.probing import Witness
 from colo_plugin.ops.linear import as_rows
 from colo_plugin.ops.tokens.shard import TokenShard, on_own_tokens
+from colo_plugin.params.recomputation import History
 from colo_plugin.params.slots import Forward
 
 aten = torch.ops.aten
@@ -27,7 +27,6 @@ IsWatched = Callable[[Iterable[nn.Module]], bool]
 _ACTIVATIONS = ("silu", "none", "tanh")  # the last two are GELU, by its approximation
 _PRODUCTS = (torch.mul, torch.Tensor.mul, torch.Tensor.__mul__)
 _WIDTH = 24
-_MOST_CHANGES = 1024  # of the hooks, between a forward pass and its backward
 
 
 def _activate(activation: str, x: torch.Tensor) -> torch.Tensor:
@@ -159,7 +158,7 @@ class FusedGate:
         self.pending = partial(_Pending, match.activation)
         self.is_watched = is_watched
         self.passes = passes
-        self.history = deque([(0, False)], maxlen=_MOST_CHANGES)  # whether it fused, from a node's number on
+        self.history = History(False)  # whether it fused
         self.witness = Witness(block)
         self.function_witness = Witness(self.function) if isinstance(self.function, nn.Module) else None
 
@@ -175,9 +174,9 @@ class FusedGate:
     def _fuses(self) -> bool:
         """Recomputation has to save what its forward pass saved, though a hook may have come or gone since."""
         if (node := torch._C._current_autograd_node()) is not None:
-            return next((fuses for start, fuses in reversed(self.history) if start <= node._sequence_nr()), False)
-        if (fuses := self._can_fuse()) != self.history[-1][1]:
-            self.history.append((self.passes.start, fuses))
+            return self.history.at(node)
+        fuses = self._can_fuse()
+        self.history.note(fuses, self.passes.start)
         return fuses
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,6 @@ from colo_plugin.params.module_view import params_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.prober import Prober
 from colo_plugin.params.slots import Slot, replace_forward, wrap_forward
-from colo_plugin.params.structure import lineage
 
 
 def start_kernels(settings: Settings, world: Group, device: torch.device) -> bool:
@@ -71,7 +70,7 @@ class Fusions:
         for module, norm in norms.items():
             replace_forward(module, norm, patches)
         passes, structure = Passes(), prober.structure
-        for name in {"", *(name for stack in structure.stacks for name in lineage(stack))} if self.gates else ():
+        for name in structure.above_layers if self.gates else ():
             patches.wrap(structure.modules[name], "_call_impl", passes.call)
         for module, gate in self.gates.items():
             replace_forward(module, FusedGate(module, gate, is_watched, passes), patches)
