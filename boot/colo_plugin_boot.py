@@ -54,4 +54,5 @@ if os.environ.get("COLO_PLUGIN_HOOK") != "0":
         _patchers["accelerate.accelerator"] = "colo_plugin.hf.bootstrap.entry"
         _patchers["transformers.trainer"] = "colo_plugin.hf.bootstrap.entry"
         _patchers["transformers.core_model_loading"] = "colo_plugin.hf.bootstrap.loading"
+        _patchers["transformers.quantizers.quantizer_bnb_4bit"] = "colo_plugin.hf.bootstrap.four_bit_placement"
     sys.meta_path.insert(0, AfterImport(_patchers))

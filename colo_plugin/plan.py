@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from colo_plugin.comm.dims import EXPERT_GRADIENT, EXPERT_ZERO, GRADIENT, ZERO, ParallelDims
 from colo_plugin.config import Settings
 from colo_plugin.expert_parallel.plan import plan_expert_parallel
-from colo_plugin.params.spec import DTypes, ParamSpec
+from colo_plugin.params.four_bit import CODES, FourBitFormat
+from colo_plugin.params.spec import Dequantized, DTypes, ParamSpec
 from colo_plugin.params.structure import ModelStructure
 from colo_plugin.pipeline.partition import Partition, assign_buffers, assign_stages, partition_layers
 from colo_plugin.tensor_parallel.plan import TensorPlan, plan_tensor_parallel
@@ -81,5 +82,27 @@ def build_plan(
             experts=experts.get(parameter),
         )
 
-    specs = {name: specify(name, parameter) for name, parameter in structure.parameters.items()}
+    specs: dict[str, ParamSpec] = {}
+    for name, parameter in structure.parameters.items():
+        if format := structure.four_bit.get(parameter):
+            specs |= _four_bit_specs(specify(name, parameter), format)
+        elif name not in specs:
+            specs[name] = specify(name, parameter)
     return Plan(dims, specs, tensor_parallel, partition, assign_buffers(structure, partition, pp_stages, read_early))
+
+
+def _four_bit_specs(matrix: ParamSpec, format: FourBitFormat) -> dict[str, ParamSpec]:
+    """Its parts go wherever the matrix would. They are alike in dtype, so one all-gather brings them all."""
+    specs = [
+        replace(
+            matrix,
+            name=matrix.name.removesuffix(CODES) + part,
+            shape=shape,
+            dtypes=DTypes.of(torch.uint8),
+            is_trainable=False,
+            split=format.part_split(part, matrix.split),
+            dequantized=Dequantized(format.shape, matrix.split) if part == CODES else None,
+        )
+        for part, shape in format.part_shapes.items()
+    ]
+    return {spec.name: spec for spec in specs}

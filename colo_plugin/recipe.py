@@ -12,10 +12,11 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, HfArgumentParser, set_seed
 from transformers.utils.logging import disable_progress_bar
 
 from colo_plugin.hf.bootstrap.loading import lazy_loading
+from colo_plugin.hf.models.quantization import QLORA, four_bit_options
 
 SECONDS_FOR_FIRST_RANK = 10
 
@@ -34,6 +35,7 @@ class ModelArguments:
     lora_rank: int = _flag(16, "The adapters' rank. Their alpha is twice that.")
     lora_modules: list[str] | None = field(default=None, metadata={"help": "Default: every linear layer but the head."})
     sample_tokens: int = _flag(32, "The length of the sample generations at the end. 0 skips them.")
+    load_in_4bit: bool = _flag(False, "QLoRA: --lora, on a base that is quantized to NF4 or is stored in 4 bits.")
 
 
 def _is_first_rank() -> bool:
@@ -65,7 +67,8 @@ def parse_arguments(training: type, data: type, **defaults: Any) -> tuple[ModelA
     parser.set_defaults(**defaults | {"num_train_epochs": 1.0, "bf16": None, "fp16": None})
     parser.set_defaults(dataloader_pin_memory=torch.cuda.is_available())
     given = parser.parse_args()
-    if given.lora:
+    if given.lora or given.load_in_4bit:
+        parser.set_defaults(lora=True)
         parser.set_defaults(learning_rate=10 * parser.get_default("learning_rate"))
     if given.data is None:  # a demonstration, which should be short and leave little on the disk
         parser.set_defaults(num_train_epochs=0.33)
@@ -75,6 +78,8 @@ def parse_arguments(training: type, data: type, **defaults: Any) -> tuple[ModelA
     flags |= pick_precision(flags["bf16"], flags["fp16"], flags.get("use_cpu", False))
     flags["dtype"] = flags["dtype"] or ("bfloat16" if flags["bf16"] else "float32")
     model, data_args, args = (kind(**{f.name: flags[f.name] for f in fields(kind) if f.init}) for kind in kinds)
+    if model.load_in_4bit and not (find_spec("bitsandbytes") and find_spec("peft")):
+        raise ValueError("--load_in_4bit needs bitsandbytes and peft. Install colo-plugin[qlora].")
     if model.lora and not find_spec("peft"):
         raise ValueError("--lora needs peft. Install colo-plugin[lora].")
     if model.lora_rank < 1:
@@ -116,9 +121,12 @@ def load_model(args: ModelArguments) -> Any:
     """The weights stay in their files until the plugin gives each rank its part."""
     if not _is_first_rank():
         disable_progress_bar()
+    options = {"dtype": getattr(torch, args.dtype or "float32")}
+    if args.load_in_4bit and four_bit_options(AutoConfig.from_pretrained(args.model), True) is QLORA:
+        options["quantization_config"] = BitsAndBytesConfig(**QLORA, bnb_4bit_compute_dtype=options["dtype"])
     with lazy_loading():
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype or "float32"))
-    if not args.lora:
+        model = AutoModelForCausalLM.from_pretrained(args.model, **options)
+    if not (args.lora or args.load_in_4bit):
         return model
     from peft import LoraConfig, get_peft_model
 

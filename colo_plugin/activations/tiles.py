@@ -45,8 +45,9 @@ class Tiles:
         self.is_watched = is_watched
         self.patches = patches
         params = [params_of(linear).get("weight") for linear in structure.linears if linear not in structure.heads]
+        dtypes = [param.dtype for param in params if param] + [format.dtype for format in structure.four_bit.values()]
         self._widest = max(map(self._width_of, structure.linears.keys() - structure.heads), default=0)
-        itemsize = max((param.dtype.itemsize for param in params if param), default=4)
+        itemsize = max((dtype.itemsize for dtype in dtypes), default=4)
         self._itemsize = autocast_dtype.itemsize if autocast_dtype else itemsize
         self._wrapped: set[nn.Module] = set()
         self._tiled: History[frozenset[nn.Module]] = History(frozenset())
@@ -55,7 +56,7 @@ class Tiles:
         """Its longer side, as an even share of the tp ranks."""
         if (weight := params_of(linear).get("weight")) is None:
             return 0
-        return max(weight.spec.shape) // (self.context.tp.size if weight.spec.split else 1)
+        return max(weight.spec.matrix_shape) // (self.context.tp.size if weight.spec.split else 1)
 
     @cached_property
     def _candidates(self) -> dict[nn.Module, int]:

@@ -18,6 +18,7 @@ from colo_plugin.check.miniature import build_model
 from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.config import Settings, format_bytes, parse_bytes, refuse
 from colo_plugin.hf.bootstrap.launch_file import read_layout
+from colo_plugin.hf.models.quantization import four_bit_options, plan_in_four_bits
 from colo_plugin.hf.models.structure import describe, model_problems
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.params.structure import ModelStructure, count_elements
@@ -58,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--gradient-checkpointing", action="store_true")
     parser.add_argument("--lora", action="store_true", help=f"rank {LORA_RANK} adapters on a frozen model")
+    parser.add_argument("--load-in-4bit", "--load_in_4bit", action="store_true", help="QLoRA: --lora on an NF4 base")
     parser.add_argument("--top", type=_count, default=5, help="how many layouts to show")
     parser.add_argument("--output", type=Path, help="where to write the best (default: colo.yaml, unless it exists)")
 
@@ -103,9 +105,13 @@ def _workload(args: argparse.Namespace) -> Workload:
 def run(args: argparse.Namespace) -> int:
     given = _read_config(args)
     hardware = _hardware(args, given)
-    work = _workload(args)
+    config = AutoConfig.from_pretrained(args.model)
     with torch.device("meta"):
-        model = build_model(AutoConfig.from_pretrained(args.model), getattr(torch, args.dtype))
+        model = build_model(config, getattr(torch, args.dtype))
+    if quantization := four_bit_options(config, args.load_in_4bit):
+        plan_in_four_bits(model, quantization)
+        args.lora = True
+    work = _workload(args)
     refuse(layout_problems(given, hardware.num_devices, hardware.per_machine) + _problems(model, given, work, hardware))
     structure = describe(model, given)
     console = Console(markup=False, highlight=False, width=max(Console().width, 120))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from colo_plugin.compiled import stand_ins
 from colo_plugin.compiled.substitutes import Substitutes
+from colo_plugin.ops.four_bit import FourBitLinear
 from colo_plugin.params.module_view import ParameterView, params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.slots import Forward, Slot, slots_of
@@ -74,6 +75,9 @@ class Disguise:
         linear, slots, params = self.substitutes.linears[module], slots_of(module), params_of(module)
         if (slots and slots.inner) or len(params) < 1 + bool(linear.local.bias):
             self.problem = "a linear layer's forward or weight was replaced"
+        if isinstance(linear.local, FourBitLinear):
+            self.problem = "its linear layers are 4-bit"
+            return linear.local
         placeholders = {name: _placeholder(param) for name, param in params.items()}
         self.swaps.append((vars(module), "_parameters", dict(module._parameters.items()) | placeholders))
         return partial(stand_ins.Linear.run, linear)

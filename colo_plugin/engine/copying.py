@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from colo_plugin.engine.model import ShardedModel
+from colo_plugin.params.four_bit import CODES, FORMAT
+from colo_plugin.params.four_bit_parts import as_params4bit
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.slots import without_wrappers
@@ -62,7 +64,15 @@ def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any
     if all(isinstance(method, MethodType) and method.__self__ is module for method in methods.values()):
         attributes["_original_forward"] = methods["_original_forward"]
         attributes["forward"] = _Autocast(*methods.values())
+    if format := attributes.pop(FORMAT, None):
+        own, device = params_of(module), sharded.engine.context.device
+        parts = {name: _whole_part(sharded, own[name], device) for name in format.part_shapes}
+        parameters = {CODES: as_params4bit(module, parts), "bias": parameters["bias"]}
     return attributes | {"_parameters": parameters}
+
+
+def _whole_part(sharded: ShardedModel, param: ManagedParam, device: torch.device) -> torch.Tensor:
+    return sharded.copy_of_whole(param, device) if isinstance(param.public, FlatShard) else param.public.detach()
 
 
 def _pickled_state(sharded: ShardedModel, module: nn.Module) -> Any:

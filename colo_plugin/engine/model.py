@@ -14,6 +14,7 @@ from colo_plugin.checkpoint.gather import Gatherer
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.engine.engine import Engine
 from colo_plugin.params.adoption import release
+from colo_plugin.params.four_bit_parts import put_together
 from colo_plugin.params.module_view import params_of
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.params.patches import Patches
@@ -142,6 +143,7 @@ class ShardedModel:
             module._parameters = parameters
         for param in self.params:
             release(param, wholes.pop(param))
+        put_together(self.root)
 
     def _wholes_on_host(self) -> dict[ManagedParam, torch.Tensor]:
         if self.engine.mesh.replica.size == 1 and all(map(self.holds_whole, self.params)):

@@ -31,6 +31,7 @@ from colo_plugin.hf.models import attention, methods
 from colo_plugin.hf.models.structure import describe, model_problems, pretrained_within
 from colo_plugin.hf.options import ColoPlugin
 from colo_plugin.hf.sharing import HOLDER, SharedEngine, holders_within
+from colo_plugin.params.four_bit_parts import take_apart
 from colo_plugin.planner.estimate import Estimate
 
 _ENGINES: weakref.WeakSet[SharedEngine] = weakref.WeakSet()
@@ -162,6 +163,7 @@ class Session:
         if not self.claim(model):
             shared = self._ensure_shared(model)
             refuse(model_problems(model, self.settings))
+            take_apart(model, self.device)
             sharded = parallelize(describe(model, self.settings), shared.engine)
             shared.add(sharded)
             methods.install(sharded, pretrained_within(model))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 from colo_plugin.comm.group import world_rank
+from colo_plugin.ops.four_bit import read_dequantized
 from colo_plugin.ops.mappings import ReduceFromTPRegion
+from colo_plugin.params.four_bit import FORMAT
 from colo_plugin.params.module_view import Reader
 from colo_plugin.params.parameter import ManagedParam
 from colo_plugin.tensor.deferred import Deferred
@@ -40,6 +43,8 @@ def _read_embedding(param: ManagedParam) -> torch.Tensor:
 
 def reader_of(module: nn.Module) -> Reader:
     """What a module's code gets for its parameters."""
+    if FORMAT in vars(module):
+        return partial(read_dequantized, module)
     return _read_embedding if isinstance(module, nn.Embedding) else ManagedParam.read
 
 

@@ -56,6 +56,9 @@ class LocalLinear:
         matrix = self.param.local_as(dtype)
         return matrix.T if self.is_transposed else matrix
 
+    def product_dtype(self, input: torch.Tensor) -> torch.dtype:
+        return compute_dtype(input)
+
     def read_bias(self) -> torch.Tensor | None:
         if self.bias is None or self.bias.storage is None:
             return None
@@ -69,7 +72,7 @@ class LocalLinear:
             filler = self.param.context.note_absent(self.param.spec.name)
             width = self.param.spec.shape[1 if self.is_transposed else 0]
             return input.new_full((*input.shape[:-1], width), filler)
-        x = self.param.context.cast_input(input, compute_dtype(input))
+        x = self.param.context.cast_input(input, self.product_dtype(input))
         bias = self.read_bias()
         # Autograd saves a function's tensors when it returns, and recomputation stops at the last one saved.
         # So the product comes afterwards, and a layer's last one is not repeated.

@@ -28,6 +28,14 @@ class DTypes:
 
 
 @dataclass(frozen=True)
+class Dequantized:
+    """The matrix that a 4-bit weight stands for."""
+
+    shape: torch.Size
+    split: Shard | None
+
+
+@dataclass(frozen=True)
 class ParamSpec:
     """Where a parameter lives, and over which axes its gradient is reduced. No other layer decides either."""
 
@@ -43,6 +51,16 @@ class ParamSpec:
     shard_axes: Axes  # its gradient is reduce-scattered over these, and its optimizer state sharded
     replicate_axes: Axes  # and then all-reduced over these
     experts: Shard | None = None  # its first dim over ep, with each rank's span spelled out
+    dequantized: Dequantized | None = None  # for the codes of a 4-bit weight
+
+    @property
+    def matrix_shape(self) -> torch.Size:
+        """Of the values that a product reads."""
+        return self.dequantized.shape if self.dequantized else self.shape
+
+    @property
+    def matrix_split(self) -> Shard | None:
+        return self.dequantized.split if self.dequantized else self.split
 
     @property
     def is_split(self) -> bool:

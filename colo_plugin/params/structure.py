@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from colo_plugin.params.four_bit import CODES, FORMAT, NESTED, SCALES, FourBitFormat, format_of, is_bnb_linear
 from colo_plugin.params.patches import Patches
 
 # Linear layers with a forward of their own, and whether each stores its weight as (in, out).
@@ -21,15 +22,34 @@ _TOWER = re.compile("vision|visual|audio|image")
 
 def is_linear(module: nn.Module) -> bool:
     is_known = type(module).forward is nn.Linear.forward or type(module).__name__ in _OTHER_LINEARS
-    return is_known and "weight" in module._parameters and "forward" not in vars(module)
+    return (is_known or is_bnb_linear(module)) and "weight" in module._parameters and "forward" not in vars(module)
 
 
 def is_transposed(linear: nn.Module) -> bool:
-    return _OTHER_LINEARS.get(type(linear).__name__, False)
+    return _OTHER_LINEARS.get(type(linear).__name__, False) and FORMAT not in vars(linear)
+
+
+def weight_shape(linear: Any) -> torch.Size:
+    """Of the matrix that it multiplies by, in however many bits that is held."""
+    format = format_of(linear)
+    return format.shape if format else linear.weight.shape
+
+
+def shapes_within(module: nn.Module) -> dict[nn.Parameter, torch.Size]:
+    """Of its parameters, with a 4-bit weight as the one matrix that it stands for."""
+    shapes = {}
+    for member in module.modules():
+        format = format_of(member)
+        for name, parameter in member.named_parameters(recurse=False):
+            if format and name == CODES:
+                shapes[parameter] = format.shape
+            elif not (format and name in (SCALES, NESTED)):
+                shapes[parameter] = parameter.shape
+    return shapes
 
 
 def count_elements(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(shape.numel() for shape in shapes_within(module).values())
 
 
 def is_within(name: str, ancestor: str) -> bool:
@@ -91,6 +111,11 @@ class ModelStructure:
         return {module: name for name, module in self.modules.items() if is_linear(module) and module not in others}
 
     @cached_property
+    def four_bit(self) -> dict[nn.Parameter, FourBitFormat]:
+        """The weights of the 4-bit linear layers."""
+        return {linear.get_parameter(CODES): format for linear in self.linears if (format := format_of(linear))}
+
+    @cached_property
     def stacks(self) -> dict[str, nn.ModuleList]:
         """The outermost lists of layers, the language model's first and then by size."""
         found: dict[str, nn.ModuleList] = {}
@@ -123,7 +148,7 @@ class ModelStructure:
     @cached_property
     def width(self) -> int:
         """The hidden size: the commonest side of a linear layer."""
-        sides = Counter(side for linear in self.linears for side in linear.weight.shape)  # type: ignore[union-attr]
+        sides = Counter(side for linear in self.linears for side in weight_shape(linear))
         return getattr(self.config, "hidden_size", None) or max(sides, key=sides.__getitem__, default=1)
 
     def unit_of(self, parameter_name: str) -> str:

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+import torch
 
 from colo_plugin.config import Settings
-from colo_plugin.params.structure import ModelStructure, is_within
+from colo_plugin.params.structure import ModelStructure, is_within, shapes_within
 
 # For a loop whose rows the planner cannot see. The head runs on labelled positions only, often half of them.
 ASSUMED_HEAD_COST = 0.65
@@ -69,11 +69,11 @@ def layer_costs(structure: ModelStructure, head_cost: float) -> list[float]:
     """Multiplications a token. Those of the head count `head_cost` each, in the last layer."""
     num_active = getattr(structure.config, "num_experts_per_tok", None)
 
-    def cost(parameter: nn.Parameter) -> float:
-        is_experts = parameter.dim() == 3 and isinstance(num_active, int)
-        return parameter.numel() * (min((num_active or 1) / len(parameter), 1) if is_experts else 1)
+    def cost(shape: torch.Size) -> float:
+        is_experts = len(shape) == 3 and isinstance(num_active, int)
+        return shape.numel() * (min((num_active or 1) / shape[0], 1) if is_experts else 1)
 
-    costs = [float(sum(map(cost, layer.parameters()))) for layer in structure.layers]
+    costs = [float(sum(map(cost, shapes_within(layer).values()))) for layer in structure.layers]
     if costs and structure.heads:
         costs[-1] += structure.heads[0].weight.numel() * head_cost  # type: ignore[operator]
     return costs

@@ -132,6 +132,7 @@ class Activations:
         boundary = self.input_bytes
         kept = len(stage.layers) * boundary if self.work.recomputes else stage.total(self.kept_by)
         passing = max(map(self._in_backward, stage.layer_counts), default=0.0)
+        passing += self.shape.most_dequantized * self.itemsize
         if self.num_sequence_shards > 1:  # a block's input and a gradient, both gathered
             passing += 2 * self.num_hidden * self.itemsize
         if stage.is_last:

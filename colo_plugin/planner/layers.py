@@ -11,7 +11,7 @@ from functools import lru_cache
 from torch import nn
 
 from colo_plugin.context_parallel.heads import deal_heads
-from colo_plugin.params.structure import ModelStructure, is_transposed
+from colo_plugin.params.structure import ModelStructure, is_transposed, shapes_within
 from colo_plugin.tensor.layout import span_length
 from colo_plugin.tensor_parallel.plan import RegionPlan, TensorPlan
 
@@ -70,14 +70,18 @@ def _is_norm(module: nn.Module) -> bool:
 class LayerReader:
     def __init__(self, structure: ModelStructure, plan: TensorPlan) -> None:
         self.plan = plan
+        self.shapes = shapes_within(structure.root)
         self.width = structure.width
         self.num_active = getattr(structure.config, "num_experts_per_tok", None) or 1
 
     def _local_shape(self, parameter: nn.Parameter) -> list[int]:
-        shape = list(parameter.shape)
+        shape = list(self.shapes[parameter])
         if (split := self.plan.splits.get(parameter)) and split.spans:
             shape[split.dim] = max(map(span_length, split.spans))
         return shape
+
+    def num_elements(self, parameter: nn.Parameter) -> int:
+        return math.prod(self._local_shape(parameter))
 
     def num_outputs(self, linear: nn.Module) -> int:
         return self._local_shape(linear.get_parameter("weight"))[is_transposed(linear)]
@@ -98,11 +102,11 @@ class LayerReader:
             sizes.update(num_reductions=1, whole_activations=_UNKNOWN * projection.features(False))
         for norm in filter(_is_norm, members - in_attention):
             sizes["layer_norm_width" if isinstance(norm, nn.LayerNorm) else "rms_norm_width"] += self.width
-        return LayerShape(self._multiplications(layer.parameters()), **sizes)
+        return LayerShape(self._multiplications(shapes_within(layer)), **sizes)
 
     def _multiplications(self, weights: Iterable[nn.Parameter]) -> float:
         shares = ((weight, self.num_active / len(weight) if weight.dim() == 3 else 1) for weight in weights)
-        return sum(math.prod(self._local_shape(weight)) * share for weight, share in shares)
+        return sum(self.num_elements(weight) * share for weight, share in shares)
 
     def _of_region(self, region: RegionPlan) -> dict[str, int]:
         inner = self._num_inputs(region.row.base)
@@ -129,7 +133,7 @@ class LayerReader:
 
     def _of_experts(self, experts: nn.Module) -> dict[str, int]:
         down = experts.get_parameter("down_proj")
-        inner = math.prod(self._local_shape(down)) // (len(down) * self.width)
+        inner = self.num_elements(down) // (len(down) * self.width)
         return dict(
             num_reductions=1,
             num_experts=len(down),

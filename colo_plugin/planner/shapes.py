@@ -12,8 +12,9 @@ import torch
 
 from colo_plugin.comm.dims import Axes, ParallelDims
 from colo_plugin.config import Settings
+from colo_plugin.params.four_bit import NESTED, SCALES
 from colo_plugin.params.spec import DTypes
-from colo_plugin.params.structure import ModelStructure
+from colo_plugin.params.structure import ModelStructure, shapes_within
 from colo_plugin.plan import Plan, build_plan
 from colo_plugin.planner.inputs import Workload
 from colo_plugin.planner.layers import LayerReader, LayerShape
@@ -123,7 +124,7 @@ class ModelShape:
     def __init__(self, structure: ModelStructure, tp: int) -> None:
         self.structure = structure
         self.plan = find_splits(structure, tp)
-        reader = LayerReader(structure, self.plan)
+        reader = self.reader = LayerReader(structure, self.plan)
         self.layers = [reader.read(layer) for stack in structure.stacks.values() for layer in stack]
         self.vocabulary = reader.num_outputs(structure.heads[0]) if structure.heads else 0
 
@@ -134,7 +135,14 @@ class ModelShape:
 
     @cached_property
     def itemsize(self) -> int:
-        return max(self.structure.root.parameters(), key=lambda parameter: parameter.numel()).itemsize
+        shapes, four_bit = shapes_within(self.structure.root), self.structure.four_bit
+        largest = max(shapes, key=lambda parameter: shapes[parameter].numel())
+        return four_bit[largest].dtype.itemsize if largest in four_bit else largest.itemsize
+
+    @cached_property
+    def most_dequantized(self) -> int:
+        """The elements of the largest 4-bit weight, on the busiest rank."""
+        return max((self.reader.num_elements(weight) for weight in self.structure.four_bit), default=0)
 
     @cached_property
     def trains_layers(self) -> bool:
@@ -168,8 +176,8 @@ def _with_adapters(plan: Plan, rank: int) -> Plan:
     """The plan as it would be with the model frozen, and low-rank adapters on the matrices of its layers."""
     specs = {name: replace(spec, is_trainable=False) for name, spec in plan.specs.items()}
     for name, spec in plan.specs.items():
-        if len(spec.shape) == 2 and spec.unit and spec.unit[-1].isdigit():
-            shape = torch.Size([rank, sum(spec.shape)])
+        if len(spec.shape) == 2 and spec.unit and spec.unit[-1].isdigit() and not name.endswith((SCALES, NESTED)):
+            shape = torch.Size([rank, sum(spec.matrix_shape)])
             adapter = replace(spec, name=f"{name}.lora", shape=shape, split=None, dtypes=DTypes.of(torch.float32))
-            specs[adapter.name] = replace(adapter, is_trainable=True)
+            specs[adapter.name] = replace(adapter, is_trainable=True, dequantized=None)
     return replace(plan, specs=specs)

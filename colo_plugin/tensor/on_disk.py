@@ -20,7 +20,7 @@ Rows = slice | None  # of dim 0; `None` is the whole, which may have no dims
 Make = Callable[[Rows], torch.Tensor]
 
 _NEEDS_MEMORY = {"data_ptr", "register_hook", "register_post_accumulate_grad_hook", "set"}
-_NEEDS_NO_VALUES = (METADATA | {"grad"}) - _NEEDS_MEMORY
+NEEDS_NO_VALUES = (METADATA | {"grad"}) - _NEEDS_MEMORY
 _CASTS = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 # What transformers does between the file and the module: stacking experts, splitting or permuting projections.
 _VIEWS = {
@@ -150,6 +150,11 @@ class OnDisk(Deferred):
         )
         return self._like(self, source, dtype, device, self.is_raw)
 
+    def computed(self, shape: torch.Size, dtype: torch.dtype, compute: Callable[[], torch.Tensor]) -> OnDisk:
+        """Values that `compute` makes from these, once they are needed."""
+        source = _Source(lambda rows: _cut(compute(), rows), self.source.origin)
+        return OnDisk(shape, dtype, self.device, source)
+
     def _in_my_role(self, value: torch.Tensor) -> torch.Tensor:
         if not isinstance(self, torch.nn.Parameter):
             return value
@@ -209,7 +214,7 @@ class OnDisk(Deferred):
         first = args[0] if args and isinstance(args[0], OnDisk) else None
         attribute = func.__self__.__name__ if name == "set" and func.__name__ == "__set__" else None  # type: ignore[attr-defined]
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _NEEDS_NO_VALUES or attribute == "requires_grad" or (attribute == "grad" and args[1] is None):
+            if name in NEEDS_NO_VALUES or attribute == "requires_grad" or (attribute == "grad" and args[1] is None):
                 return func(*args, **kwargs)
             if first is not None and first.source is not None:
                 if attribute == "data":

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from colo_plugin.params.structure import ModelStructure, is_transposed, is_within, lineage
+from colo_plugin.params.structure import ModelStructure, is_transposed, is_within, lineage, weight_shape
 from colo_plugin.tensor.layout import Shard, Spans, even_spans
 from colo_plugin.tensor_parallel.heads import HeadShare, share_heads
 
@@ -33,7 +33,7 @@ class Projection:
     is_row: bool = False  # split along its inputs, not its outputs
 
     def features(self, of_input: bool) -> int:
-        return self.base.weight.shape[of_input != is_transposed(self.base)]  # type: ignore[index,return-value]
+        return weight_shape(self.base)[of_input != is_transposed(self.base)]
 
     @property
     def leaf_name(self) -> str:

@@ -99,9 +99,9 @@ class SplitLinear:
         self.projection = projection
         self.param = linears[projection.base].param
         self.context = self.param.context
-        assert self.param.spec.split is not None
-        self.split = self.param.spec.split
-        self.width = self.param.spec.shape[self.split.dim]
+        assert self.param.spec.matrix_split is not None
+        self.split = self.param.spec.matrix_split
+        self.width = self.param.spec.matrix_shape[self.split.dim]
         self.linears = linears
         self.parts = [projection.base, *projection.adapter_inputs, *projection.adapter_outputs]
         self.whole_halves = projection.adapter_outputs if projection.is_row else projection.adapter_inputs

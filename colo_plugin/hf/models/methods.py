@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from colo_plugin.compiled.layers import CACHE_ARGUMENTS, compiler_of
+from colo_plugin.config import Refusal
 from colo_plugin.engine.gathering import gathered
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
@@ -55,6 +56,11 @@ def _edit_layer(
     sharded: ShardedModel, layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """So `merge_adapter` holds one layer's whole weights at a time."""
+    if any(param.spec.dequantized for param in params_within(layer)):
+        raise Refusal(
+            "An adapter cannot be merged into a sharded 4-bit weight, which would have to be quantized anew. Call "
+            "colo_plugin.gather_model(model) first, or load the saved adapter onto the bf16 model and merge there."
+        )
     lent = sharded.engine.store.weights.lent
     parameters = [param.public for param in params_within(layer) if param.is_sharded and param not in lent]
     with gathered(parameters):

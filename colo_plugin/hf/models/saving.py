@@ -25,6 +25,7 @@ from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
 from colo_plugin.hf.models.whole_weights import State, is_whole_here, on_the_writer, saving_group, show
+from colo_plugin.params.four_bit import SCALES
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
@@ -87,6 +88,8 @@ def _call_on_whole_weights(
     sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
+    if not has_adapters(sharded.root):
+        _refuse_four_bit_parts(dict(sharded.root.named_parameters()))
     if sharded.is_lent or not any(param.is_sharded for param in sharded.params):
         return method(*args, **options)
     writing = on_the_writer(sharded, saving_group(sharded), options.get("state_dict"))
@@ -126,6 +129,7 @@ def _stream(
         folder.mkdir(parents=True, exist_ok=True)
         if has_adapters(model):
             return _save_adapters(model, state, folder, options)
+        _refuse_four_bit_parts(state)
         if isinstance(model, PreTrainedModel):
             _save_all_but_weights(model, folder, options)
         write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
@@ -174,7 +178,17 @@ def as_saved(model: Any, state: State) -> State:
     )
 
 
+def _refuse_four_bit_parts(state: State) -> None:
+    """Nothing else could read them."""
+    if any(name.endswith(SCALES) and tensor.dtype == torch.uint8 for name, tensor in state.items()):
+        raise CheckpointError(
+            "A sharded 4-bit base cannot be saved, and training has not changed it. Save the adapter, with the peft "
+            "model's save_pretrained. For the base too, call colo_plugin.gather_model(model) first."
+        )
+
+
 def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
+    _refuse_four_bit_parts(tensors)
     files: list[State] = [{}]
     size = total = 0
     for name, tensor in tensors.items():

@@ -19,10 +19,14 @@ from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, wit
 from colo_plugin.hf.models.families import styles_for
 from colo_plugin.hf.models.labels import count_labels_early
 from colo_plugin.hf.models.prompts import prompt_problems
+from colo_plugin.hf.models.quantization import quantization_problems
+from colo_plugin.params.four_bit import format_of
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.structure import ModelStructure, is_linear
 from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.tensor_parallel.plan import matches
+
+_LORA_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 
 
 def pretrained_within(model: nn.Module) -> Any:
@@ -56,6 +60,7 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
             module
             for name, module in head.named_modules()
             if isinstance(module, nn.Linear) and module in structure.linears and "lora_" not in name
+            if format_of(module) is None
         ]
     if "input_ids" in inspect.signature(type(inner).forward).parameters:
         structure.sample = partial(_sample, structure)
@@ -88,7 +93,7 @@ def _float32_kernels(model: nn.Module) -> list[tuple[object, str, object]]:
 
 def _lora_parts(module: Any) -> tuple[nn.Module, list[nn.Module], list[nn.Module]] | None:
     """Only plain LoRA is linear in its input. Any other adapter sees its base layer gathered, which is exact."""
-    is_lora = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
+    is_lora = f"{type(module).__module__}.{type(module).__name__}" in _LORA_LAYERS
     if is_lora and is_linear(module.base_layer) and not module.lora_variant:
         return module.base_layer, list(module.lora_A.values()), list(module.lora_B.values())
     return None
@@ -121,9 +126,7 @@ def model_problems(model: nn.Module, settings: Settings) -> list[str]:
     inner, structure = pretrained_within(model), describe(model, settings)
     problems = pipeline_problems(structure, settings) + prompt_problems(model, settings)
     problems += expert_problems(structure, settings.ep)
-    is_packed = any(not p.is_floating_point() or p.itemsize < 2 for p in model.parameters() if p.dim() > 1)
-    if getattr(inner, "hf_quantizer", None) or getattr(inner, "is_quantized", False) or is_packed:
-        problems.append("A quantized model cannot be sharded. Load it in bf16, and use placement='auto' to fit it.")
+    problems += quantization_problems(structure, inner)
     if len(set((getattr(inner, "hf_device_map", None) or {}).values())) > 1:
         problems.append("The model was spread over devices by device_map. Load it without one; the plugin places it.")
     if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):

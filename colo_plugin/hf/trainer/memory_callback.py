@@ -16,6 +16,7 @@ from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
 from colo_plugin.expert_parallel import load
 from colo_plugin.hf.session import Session
 from colo_plugin.memory.device import Kind, Place
+from colo_plugin.params.four_bit import NESTED, SCALES
 
 logger = logging.getLogger("colo_plugin")
 
@@ -42,7 +43,8 @@ class MemoryCallback(TrainerCallback):
         if self.flops_a_token is None:
             params = self.session.models[model].params
             multiplied = [param for param in params if not isinstance(param.owners[0][0], nn.Embedding)]
-            self.flops_a_token = 6 * sum(param.spec.shape.numel() for param in multiplied)
+            multiplied = [param for param in multiplied if param.owners[0][1] not in (SCALES, NESTED)]
+            self.flops_a_token = 6 * sum(param.spec.matrix_shape.numel() for param in multiplied)
         # Other batches, such as a list of prompts, have no tokens yet.
         tokens = inputs.get(getattr(model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
         count = tokens.numel() if hasattr(tokens, "numel") else 0  # type: ignore[union-attr]
