@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import bitsandbytes  # noqa: F401  (imported once, before any fork)
 import peft
 import torch
 import transformers

@@ -10,10 +10,11 @@ import torch
 import transformers
 from torch import nn
 
+from colo_plugin.hf.models.images import PATCHES_A_SIDE
+
 HEAD_SIZE = 16
 VOCABULARY = 131
 NUM_WORDS = 126  # the ids above them are special
-PATCHES_A_SIDE = 4
 _PLACEHOLDERS = {"image": 129, "video": 128, "audio": 127, "vision_start": 126}
 _EXPERT_COUNTS = r"(num|n)_(local_|routed_)?experts|moe_num_experts"
 _EXPERT_CHOICES = r"num_experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from colo_plugin.check.miniature import NUM_WORDS, PATCHES_A_SIDE
+from colo_plugin.check.miniature import NUM_WORDS
+from colo_plugin.hf.models.images import image_forms
 
 Row = dict[str, torch.Tensor]  # a batch of one, since some models list an image's patches along the first dim
 LENGTH = 11  # odd, so that the ranks that split a row get uneven shares
@@ -44,7 +44,7 @@ def image_rows(model: Any, num_rows: int) -> list[Row] | None:
         return None
     texts = text_rows(model, num_rows)
     # Some models accept fewer tokens than an image fills, so the largest count is the right one.
-    for image in _image_forms(vision, _inputs_of(model)):
+    for image in image_forms(vision, _inputs_of(model)):
         for num_tokens in range(MOST_IMAGE_TOKENS, 0, -1):
             if _uses_image(model, [_with_image(text, image, token, num_tokens) for text in texts[:2]]):
                 return [_with_image(text, image, token, num_tokens) for text in texts]
@@ -77,24 +77,6 @@ def _has_gradients(model: nn.Module, rows: list[Row]) -> bool:
 
 def _inputs_of(model: nn.Module) -> list[str]:
     return list(inspect.signature(model.forward).parameters)
-
-
-def _image_forms(vision: Any, inputs: list[str]) -> Iterator[Row]:
-    """The forms in which processors pass one image, with its pixels still unset."""
-    patch = getattr(vision, "patch_size", None)
-    patch = patch if isinstance(patch, int) else 16
-    side = PATCHES_A_SIDE
-    if "image_grid_thw" in inputs:  # a list of patches, as in Qwen-VL
-        width = 3 * getattr(vision, "temporal_patch_size", 1) * patch**2
-        yield {"pixel_values": torch.empty(side**2, width), "image_grid_thw": torch.tensor([[1, side, side]])}
-        return
-    size = getattr(vision, "image_size", None) or side * patch
-    height, width = (size, size) if isinstance(size, int) else size
-    for tiles in [(), (1,), (2,)]:  # whole as in LLaVA, one tile as in Idefics, or one and an overview as in LLaVA-NeXT
-        image = {"pixel_values": torch.empty(1, *tiles, 3, height, width)}
-        yield image
-        if "image_sizes" in inputs:
-            yield image | {"image_sizes": torch.tensor([[height, width]])}
 
 
 def _with_image(text: Row, image: Row, token: int, num_tokens: int) -> Row:

@@ -37,7 +37,7 @@ from colo_plugin.pipeline.partition import pipeline_problems
 from colo_plugin.pipeline.probe import cut_problems, read_before_layers
 from colo_plugin.plan import Plan, build_plan
 from colo_plugin.tensor_parallel.hooks import is_watched
-from colo_plugin.tensor_parallel.probe import Verdict, choose_modes
+from colo_plugin.tensor_parallel.probe import Verdict, choose_modes, choose_tower_modes
 from colo_plugin.tensor_parallel.region import Mode, Region, SplitLayers
 from colo_plugin.tensor_parallel.sequence import Runs, SequenceParallel
 from colo_plugin.tensor_parallel.sequence_probe import find_runs
@@ -137,6 +137,7 @@ def _probe_regions(plan: Plan, regions: list[Region], engine: Engine, prober: Pr
         return Verdict({}, frozenset())
     stacks = _own_layers(plan, structure, engine.mesh.pp.index) if engine.pipeline else structure.stacks.values()
     verdict = choose_modes(regions, [layer for stack in stacks for layer in stack], prober)
+    verdict |= choose_tower_modes([region for region in regions if region not in verdict.modes], prober)
     return _agree_over_ep(verdict, [region for region in regions if region.module in structure.experts], engine.mesh.ep)
 
 

@@ -81,6 +81,7 @@ class ModelStructure:
     before_sharding: Callable[[Patches], None] = lambda patches: None
     before_probe: Callable[[Patches], None] = lambda patches: None
     sample: Callable[[int, torch.device], dict[str, Any]] | None = None  # inputs of a given length, for probes
+    run_tower: Callable[[torch.device], None] | None = None  # on sample images, inside a probe's pass
     recorded: Callable[[], dict[str, list[Any]]] = dict  # what the running forward has collected from its layers
     is_encoder_decoder: bool = False
     # Attributes to set, as (owner, name, value), that swap half-precision kernels for ones that take float32.

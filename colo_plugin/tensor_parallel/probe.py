@@ -33,9 +33,13 @@ _CASTS_AND_VIEWS = ("ToCopyBackward", "ViewBackward", "UnsafeViewBackward", "Clo
 class Verdict:
     """What the probe found. Nothing changes until it is applied."""
 
-    modes: Mapping[Region, Mode]  # of those that the sample reached; text does not reach a vision tower
+    modes: Mapping[Region, Mode]  # of those that a sample reached
     partial: frozenset[ManagedParam]  # replicated, and used inside a local region
     only_projecting: frozenset[Region] = frozenset()  # nothing but linear layers reads their input
+
+    def __or__(self, other: Verdict) -> Verdict:
+        modes = {**self.modes, **other.modes}
+        return Verdict(modes, self.partial | other.partial, self.only_projecting | other.only_projecting)
 
     def apply(self, patches: Patches) -> None:
         for region, mode in self.modes.items():
@@ -69,6 +73,20 @@ def choose_modes(regions: Sequence[Region], layers: Sequence[nn.Module], prober:
         if not prober.world.any(inside is None, _ABOUT) and inside is not None:
             return Verdict(modes, frozenset(inside), frozenset(only_projecting))
     return Verdict(modes, frozenset())
+
+
+def choose_tower_modes(regions: Sequence[Region], prober: Prober) -> Verdict:
+    """For the regions that text does not reach. Every rank calls it, also on a stage that holds none."""
+    structure = prober.structure
+    if (run_tower := structure.run_tower) is None:
+        return Verdict({}, frozenset())
+    towers = [stack for name, stack in structure.stacks.items() if name not in structure.text_stacks]
+    layers = [layer for stack in towers for layer in stack]
+    members = {module for layer in layers for module in layer.modules()}
+    is_here = any(region.module in members for region in regions)
+    # Beside the text, since only a processor knows how many tokens an image takes.
+    with structure.root.register_forward_pre_hook(lambda *_: run_tower(prober.context.device) if is_here else None):
+        return choose_modes(regions, layers, prober)
 
 
 def _trace_whole_graph(

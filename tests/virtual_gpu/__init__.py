@@ -2,13 +2,13 @@
 
 from . import native  # noqa: F401  # isort: skip
 
-from . import compiler, host, kernels, nccl, torch_cuda
+from . import compiler, four_bit, host, kernels, nccl, torch_cuda
 from .costs import H100, H100_500W, RTX_4090, RTX_4090_X4, Machine
 from .native import accounts
 from .state import run
 from .streams import now
 
-__all__ = ["H100", "H100_500W", "RTX_4090", "RTX_4090_X4", "Machine", "accounts", "now", "run", "start"]
+__all__ = ["H100", "H100_500W", "RTX_4090", "RTX_4090_X4", "Machine", "accounts", "four_bit", "now", "run", "start"]
 
 kernels.install()
 torch_cuda.install()

@@ -50,7 +50,7 @@ class Params4bit(Deferred, bnb.nn.Params4bit):
             self.load()
         return vars(self)["quant_state"]
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Any:
         sample = torch.empty(0, dtype=self.dtype, device=self.device)
         if sample.to(*args, **kwargs) is sample:
             return self
@@ -87,7 +87,7 @@ def _on_meta(file: OnDisk) -> torch.Tensor:
 @functools.cache
 def patch() -> None:
     """The ways in which transformers makes a quantized weight. They change only for a tensor that is in its file."""
-    kind = bnb.nn.Params4bit
+    kind: Any = bnb.nn.Params4bit
     new, from_prequantized = kind.__new__, kind.from_prequantized.__func__
 
     def quantize_later(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:

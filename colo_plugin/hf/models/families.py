@@ -15,6 +15,7 @@ def _style(style: str, names: str) -> list[tuple[str, str]]:
 # Fused projections. A model's own plan can only gather these, so ours comes first.
 _FUSED = [
     *_style("qkv", "c_attn qkv_proj Wqkv"),
+    *_style("qkv", "attn.qkv"),  # Qwen-VL's tower
     *_style("grouped_qkv", "query_key_value"),
     *_style("packed_colwise", "gate_up_proj input_linear"),
 ]
@@ -30,6 +31,8 @@ _USUAL = [
     *_style("rowwise", "output.dense out_lin lin2"),
     *_style("colwise", "*Attention.q *Attention.k *Attention.v wi wi_0 wi_1"),  # T5
     *_style("rowwise", "*Attention.o wo"),
+    *_style("colwise", "linear_fc1"),  # Qwen-VL's tower
+    *_style("rowwise", "linear_fc2 attn.proj"),
 ]
 
 

@@ -17,6 +17,7 @@ from colo_plugin.expert_parallel.plan import expert_problems
 from colo_plugin.hf.models import weight_adapters
 from colo_plugin.hf.models.calls import is_the_librarys, names_cache, takes, without_cache
 from colo_plugin.hf.models.families import styles_for
+from colo_plugin.hf.models.images import VisionTower
 from colo_plugin.hf.models.labels import count_labels_early
 from colo_plugin.hf.models.prompts import prompt_problems
 from colo_plugin.hf.models.quantization import quantization_problems
@@ -64,6 +65,7 @@ def describe(model: nn.Module, settings: Settings) -> ModelStructure:
         ]
     if "input_ids" in inspect.signature(type(inner).forward).parameters:
         structure.sample = partial(_sample, structure)
+        structure.run_tower = VisionTower.within(inner)
         structure.before_probe = partial(_turn_off_cache, model)
     return structure
 
