@@ -16,6 +16,7 @@ from transformers import TrainingArguments
 
 from colo_plugin.comm.dims import BATCH, ParallelDims
 from colo_plugin.config import Settings, launch_section, read_settings
+from colo_plugin.hf import generation_batch
 
 _settings_by_id: dict[int, Settings] = {}  # dataclasses cannot be hashed
 _trainers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -62,6 +63,7 @@ def hand_over(trainer: Any, given: Iterable[Any], settings: Settings | None) -> 
             for other in earlier:
                 other.args = twin
         _remember(args, settings)
+        generation_batch.fit(args, settings.splits_model)
 
 
 @functools.cache

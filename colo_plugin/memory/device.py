@@ -90,6 +90,11 @@ class Device:
         with self.on_host():
             return self.enter(self._pool.empty(numel, dtype), place, kind)
 
+    def release_spare_buffers(self) -> None:
+        """Those that `borrow` keeps for reuse."""
+        for blocks in self._pool.free.values():
+            blocks.clear()
+
     @torch.inference_mode(False)
     def pinned_bytes(self, nbytes: int) -> torch.Tensor:
         """Host memory that is not model data."""

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from colo_plugin.comm.group import Group
 from colo_plugin.memory.device import Device, Place
-from colo_plugin.memory.policy import AutoTensorPlacementPolicy, TensorPlacementPolicy, TensorPlacementPolicyFactory
+from colo_plugin.memory.policy import (
+    AutoTensorPlacementPolicy,
+    TensorPlacementPolicy,
+    TensorPlacementPolicyFactory,
+    farthest_first,
+)
 from colo_plugin.memory.stateful import StatefulTensor, TensorState
 from colo_plugin.memory.stats import MemStatsCollector
 from colo_plugin.params.pass_state import PassContext, is_in_autograd
@@ -19,10 +25,12 @@ from colo_plugin.zero.chunking import ChunkSpec, fit_on_device
 from colo_plugin.zero.lockstep import Action, Collective, Lockstep, Remaining, Status, Turn
 from colo_plugin.zero.peers import Need, Peers
 from colo_plugin.zero.reductions import Reductions
+from colo_plugin.zero.retention import Retention
 from colo_plugin.zero.trace import AccessTrace, Unit, Visit
 
 MARGIN = 1.25  # on measured non-model memory: batches of one shape still differ in masks and routing
 TRAINING = "training"
+GENERATION = "generation"
 MOST_PASSES_TOLD_APART = 1024  # in one step
 
 
@@ -69,6 +77,7 @@ class Pager:
         self._num_passes = 0  # of training, in this step
         self._held_weights: dict[Chunk, None] = {}  # gathered, or at least since `_reshard_idle` last looked
         self._has_evicted_gradients = False  # after the warm-up
+        self._retention: Retention | None = None  # while generation keeps what it has gathered
 
     def add(self, chunk: Chunk) -> None:
         actions = [Action.REDUCE]
@@ -91,6 +100,47 @@ class Pager:
         self.collector.finish_step()
         if activity == TRAINING:
             self._num_passes = 0
+
+    @contextmanager
+    def generating(self, retains_weights: bool) -> Iterator[None]:
+        """Each token is a cycle. Weights stay gathered as far as they fit, which `auto` sees to by itself."""
+        self.begin(GENERATION, self.trace.batch)
+        if self.auto or not (retains_weights and self.chunks):
+            yield
+            return
+        self.rest()
+        units: Counter[str | None] = Counter()
+        for chunk in self.chunks:
+            units[chunk.spec.common.unit] += self._bytes_to_gather([chunk])
+        self._retention = Retention(self.device, max(units.values()), MARGIN)
+        try:
+            yield
+        finally:
+            self._retention = None
+            self.rest()
+            self.device.release_spare_buffers()
+
+    def start_token(self) -> None:
+        if self.trace.seen:
+            self.finish_cycle(GENERATION)
+        if self._retention:
+            self._retention.start_token()
+            if self._keep_what_fits(self._retention, 0):
+                self.device.release_spare_buffers()
+
+    def _keep_what_fits(self, retention: Retention, demand: int) -> int:
+        """Returns how many chunks it dropped. The tp ranks drop the same ones, so that their gathers stay alike."""
+        held = farthest_first(self._held(can_reduce=False)[::-1], self.trace.uses, self.trace.position)
+        excess = retention.excess(demand)
+        count = 0
+        while excess > 0 and count < len(held):
+            excess -= held[count].nbytes
+            count += 1
+        (count,) = self.context.tp.all_reduce_max([count], "the weights that generation keeps")
+        for tensor in held[:count]:
+            tensor.evict()
+        retention.restart()
+        return count
 
     def _note_model_data(self) -> None:
         if self.auto:  # reading the memory in use is slow, and nothing else needs the forecast
@@ -249,7 +299,13 @@ class Pager:
         self.current = None
 
     def _gather(self, unit: Unit) -> None:
-        self.make_room(self._bytes_to_gather(_missing(unit)))
+        if self._retention is None:
+            self.make_room(self._bytes_to_gather(_missing(unit)))
+        elif missing := _missing(unit) + _missing(self.trace.upcoming(unit)):
+            self._keep_what_fits(self._retention, self._bytes_to_gather(missing))
+        else:
+            self._pin_current()
+            return
         self._start_gathers(_missing(unit))
         # Asked for apart, so that the wanted chunks arrive first.
         early = _missing(self.trace.upcoming(unit))

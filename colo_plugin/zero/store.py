@@ -64,6 +64,7 @@ class ParamStore:
         self.placement = placement
         self.offloads = placement in ("cpu", "auto")
         self.zero_stage = 0  # the highest of any chunk
+        self.retains_weights = True  # from one generated token to the next, as far as they fit
         self.touched: set[ManagedParam] = set()  # got a gradient in this step, on this rank
         self._chunks: list[Chunk] = []
         self._chunk_of: dict[ManagedParam, Chunk] = {}
@@ -163,6 +164,13 @@ class ParamStore:
                 if not self._pager.auto:
                     chunk.weights.reshard()
         self._pager.begin(activity or TRAINING, (num_tokens, length))
+
+    def generating(self) -> AbstractContextManager[None]:
+        """Inside one forward pass that runs the model for each token, after a call of `start_token`."""
+        return self._pager.generating(self.retains_weights)
+
+    def start_token(self) -> None:
+        self._pager.start_token()
 
     def begin_backward(self) -> None:
         self._pager.begin(TRAINING)

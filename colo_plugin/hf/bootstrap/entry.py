@@ -12,7 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from colo_plugin.config import launch_section
+from colo_plugin.hf import generation_batch
 from colo_plugin.hf.options import ColoPlugin
+
+_ONLINE_TRAINERS = ("trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.trainer.distillation_trainer")
 
 
 def patch(module: ModuleType) -> None:
@@ -22,7 +25,9 @@ def patch(module: ModuleType) -> None:
     base._colo_base = base
     if base.__name__ == "Accelerator":
         base.prepare_model = _gathering_first(base.prepare_model)
-    elif launch_section() is not None:
+    else:
+        generation_batch.note_what_is_given(module.TrainingArguments)
+    if base.__name__ == "Trainer" and launch_section() is not None:
         from colo_plugin.hf.arguments import count_replicas
 
         count_replicas()  # scripts read their arguments before they make a Trainer
@@ -106,4 +111,8 @@ def _with_mixin(kind: Any) -> type:
         from colo_plugin.hf.trainer.trl_support import ShardsBeforeScoring
 
         bases = (ShardsBeforeScoring, *bases)
+    if any(base.__module__ in _ONLINE_TRAINERS for base in kind.__mro__):
+        from colo_plugin.hf.trainer.online import SamplesByReplica
+
+        bases = (SamplesByReplica, *bases)
     return type(kind.__name__, bases, {"__module__": kind.__module__})

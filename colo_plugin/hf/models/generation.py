@@ -38,8 +38,19 @@ def generate(engine: Engine, model: nn.Module, method: Callable[..., Any], /, *a
             return method(*args, **kwargs | {"use_cache": False, "synced_gpus": False})
         if engine.context.is_running:
             return method(*args, **kwargs)
-        with torch.no_grad(), engine.forward_pass(prompt), engine.context.using(has_lazy_logits=False):
+        with torch.no_grad(), engine.forward_pass(prompt), _token_by_token(engine, model):
             return method(*args, **kwargs | {"synced_gpus": False})
+
+
+@contextmanager
+def _token_by_token(engine: Engine, model: nn.Module) -> Iterator[None]:
+    def start_token(call: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        engine.store.start_token()
+        return call(*inputs, **options)
+
+    with engine.context.using(has_lazy_logits=False), engine.store.generating(), Patches() as patches:
+        patches.wrap(model, "_call_impl", start_token)
+        yield
 
 
 def _in_step_with_peers(

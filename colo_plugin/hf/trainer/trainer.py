@@ -25,11 +25,12 @@ from colo_plugin.hf.arguments import counting_ranks, hand_over
 from colo_plugin.hf.models.structure import model_problems
 from colo_plugin.hf.planning import TrainerDriver
 from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
-from colo_plugin.hf.trainer import liger, trl_support
+from colo_plugin.hf.trainer import liger, online, trl_support
 from colo_plugin.hf.trainer.announcement import announce
 from colo_plugin.hf.trainer.memory_callback import MemoryCallback
 from colo_plugin.hf.trainer.runs import Runs
 from colo_plugin.hf.trainer.stop_signal import StopSignal
+from colo_plugin.hf.trainer.weight_sync import SyncsWholeWeights
 from colo_plugin.params.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
@@ -47,7 +48,6 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
         "fp16_full_eval": "use fp16=True, or load the model in fp16",
         "auto_find_batch_size": "`colo plan` tells what fits",
         "save_on_each_node": "use a folder that all machines share",
-        "sync_ref_model": "it reads sharded weights outside their modules",
     }
     for name, fix in unsupported.items():
         if getattr(args, name, False):
@@ -56,10 +56,9 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
         yield f"One process sees {args.n_gpu} GPUs. Launch one rank a GPU, or set CUDA_VISIBLE_DEVICES to one."
     if splits_model and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         yield "train_sampling_strategy='batch_rebalance' gives each rank its own batch. Use 'group_by_length'."
-    yield from trl_support.generation_problems(args, splits_model)
 
 
-class ColoTrainer(trl_support.OffloadsActivations, Runs, Trainer):
+class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, Runs, Trainer):
     """Mixed into a Trainer that uses the plugin, just above the library's class, so a subclass's methods run first."""
 
     _colo_is_mixin = True
@@ -98,7 +97,7 @@ class ColoTrainer(trl_support.OffloadsActivations, Runs, Trainer):
         self._colo_take_over_offloading()
         settings = self.colo.settings
         own = _argument_problems(self.args, settings.splits_model)
-        refuse([*self.colo.problems(), *own, *model_problems(self.model, settings)])
+        refuse([*self.colo.problems(), *own, *online.problems(self, settings), *model_problems(self.model, settings)])
         # Every rank is here. A later call may come from one rank only, and must find the connections that tell.
         self._colo_world = world_group(self.colo.device, self.colo.driver.timeout)
         self._colo_memory = MemoryCallback(self.colo)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from colo_plugin.hf.options import ColoPlugin
-from colo_plugin.hf.planning import samples_in_groups
 from colo_plugin.hf.session import launched_processes
 
 logger = logging.getLogger("colo_plugin")
@@ -20,15 +19,6 @@ def keep_loading_off_the_device(arguments: Any, is_given_a_name: bool) -> None:
     loads = is_given_a_name or hasattr(arguments, "precompute_ref_log_probs")
     if loads and launched_processes() == 1 and hasattr(arguments, "model_init_kwargs"):
         arguments.model_init_kwargs = {"device_map": None} | (arguments.model_init_kwargs or {})
-
-
-def generation_problems(args: Any, splits_model: bool) -> list[str]:
-    if splits_model and samples_in_groups(args):
-        return [
-            "GRPO and RLOO share their completions out among all processes, so they cannot run under tp_degree, "
-            "pp_degree or cp_degree. Use zero_stage and placement."
-        ]
-    return []
 
 
 def with_offloading(plugin: ColoPlugin, args: Any) -> ColoPlugin:
