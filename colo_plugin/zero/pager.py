@@ -26,7 +26,7 @@ from colo_plugin.zero.lockstep import Action, Collective, Lockstep, Remaining, S
 from colo_plugin.zero.peers import Need, Peers
 from colo_plugin.zero.reductions import Reductions
 from colo_plugin.zero.retention import Retention
-from colo_plugin.zero.trace import AccessTrace, Unit, Visit
+from colo_plugin.zero.trace import AccessTrace, Size, Unit, Visit
 
 MARGIN = 1.25  # on measured non-model memory: batches of one shape still differ in masks and routing
 TRAINING = "training"
@@ -88,7 +88,7 @@ class Pager:
             self.chunks.append(chunk)
             self.by_recency[chunk] = None
 
-    def begin(self, activity: Hashable, batch: tuple[int, int] | None = None) -> None:
+    def begin(self, activity: Hashable, batch: Size | None = None) -> None:
         self.activity = activity
         self.trace = self.traces[activity]
         self._num_passes += activity == TRAINING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,13 +34,22 @@ def generate(engine: Engine, model: nn.Module, method: Callable[..., Any], /, *a
     if not engine.context.is_running:
         (engine.mesh.world if engine.store.zero_stage == 3 else replicas).require_all("generate")
     with _as_one_process(engine, prompt, kwargs), engine.context.using(keeps_whole_rows=True):
-        kwargs["disable_compile"] = True  # on a GPU, a static cache would turn torch.compile on
+        kwargs = _without_compiling(kwargs)
         if engine.pipeline:
             return method(*args, **kwargs | {"use_cache": False, "synced_gpus": False})
         if engine.context.is_running:
             return method(*args, **kwargs)
         with torch.no_grad(), engine.forward_pass(prompt), _token_by_token(engine, model):
             return method(*args, **kwargs | {"synced_gpus": False})
+
+
+def _without_compiling(options: dict[str, Any]) -> dict[str, Any]:
+    """On a GPU, a static cache would turn torch.compile on. transformers warns of a flag beside a config."""
+    config = copy.copy(options.get("generation_config"))
+    if config is None or "disable_compile" in options:
+        return options | {"disable_compile": True}
+    config.disable_compile = True
+    return options | {"generation_config": config}
 
 
 @contextmanager

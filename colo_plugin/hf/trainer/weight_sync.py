@@ -47,6 +47,7 @@ def _send_whole_weights(generation: Any, session: Session) -> None:
     patches.set(generation._dist, "gather_params", partial(_whole, session))
     patches.wrap(generation, "_iter_named_params", partial(_on_device, session.device))
     patches.wrap(generation, "_init_weight_transfer_engine", partial(_counting_ranks, generation))
+    patches.wrap(generation, "sync_weights", partial(_saving_alone, generation.model))
 
 
 def _whole(session: Session, parameters: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
@@ -67,6 +68,14 @@ def _counting_ranks(generation: Any, connect: Callable[[], Any]) -> Any:
     with Patches() as patches:
         patches.set(generation, "accelerator", PartialState())
         return connect()
+
+
+def _saving_alone(model: nn.Module, sync: Callable[[], None]) -> None:
+    """For a server that takes adapters, the main process saves those that it has gathered, with peft's own method."""
+    with Patches() as patches:
+        if stock := getattr(vars(model).get("save_pretrained"), "__wrapped__", None):
+            patches.set(model, "save_pretrained", stock)
+        sync()
 
 
 def _mix_into_reference(mix: Callable[..., None], model: nn.Module, reference: nn.Module, alpha: float) -> None:
