@@ -23,8 +23,10 @@ from colo_plugin.checkpoint.optimizer_state import (
     save_optimizer_state,
 )
 from colo_plugin.comm.group import Group, world_rank
+from colo_plugin.engine.bnb_optimizers import Overrides, is_bnb, join_pieces, overrides_of
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.optimizer import ShardedOptimizer
+from colo_plugin.engine.whole_step import extent_of
 from colo_plugin.tensor.layout import whole_block
 from colo_plugin.zero.param_slice import ParamSlice
 
@@ -34,12 +36,8 @@ _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable", "di
 _TELLING_OPTIONS = {"betas", "momentum", "alpha", "rho", "lr_decay", "beta1", "beta2_decay"}
 
 
-def _extent(param_slice: ParamSlice) -> Extent:
-    return Extent(param_slice.param.layout.block(world_rank()), param_slice.start, param_slice.stop)
-
-
-def _whole_extent(parameter: torch.Tensor) -> Extent:
-    return Extent(whole_block(parameter.shape), 0, parameter.numel())
+def _whole_extent(shape: torch.Size) -> Extent:
+    return Extent(whole_block(shape), 0, shape.numel())
 
 
 class OptimizerCheckpoint:
@@ -83,9 +81,14 @@ class OptimizerCheckpoint:
                 state = dict(self.state.held.get(param_slice.stepped, {}))
                 if param.spec.dtypes.master:
                     state[MASTER] = param_slice.stepped
-                held[param.spec.name] = HeldState.sort(state, param_slice.stepped.shape, _extent(param_slice))
+                held[param.spec.name] = HeldState.sort(state, param_slice.stepped.shape, extent_of(param_slice))
         for name, other in self._others().items() if self.engine.mesh.world.index == 0 else ():
-            held[name] = HeldState.sort(self.state.get(other, {}), other.shape, _whole_extent(other))
+            held[name] = HeldState.sort(self.state.get(other, {}), other.shape, _whole_extent(other.shape))
+        owned = {
+            each.slice.param.spec.name: self.state.get(parameter, {})
+            for parameter, each in self.state.owned.items()
+            if each.writer == world_rank() and each.slice.param in self.sharded.members
+        }
         loss_scale = self.gradients.loss_scale
         about = {
             "optimizer": type(self.optimizer).__name__,
@@ -102,7 +105,7 @@ class OptimizerCheckpoint:
             "seed": self.engine.seed,
         }
         with self.engine.device.on_host():
-            save_optimizer_state(folder, held, self._shapes(), about | extra, group or self.engine.mesh.world)
+            save_optimizer_state(folder, held, owned, self._shapes(), about | extra, group or self.engine.mesh.world)
 
     def load(self, folder: Path, stock_name: str) -> dict[str, Any]:
         """Load the plugin's format, or else torch's from `stock_name`. Returns what the index says about the run."""
@@ -114,11 +117,14 @@ class OptimizerCheckpoint:
                     key: tuple(value) if isinstance(value, list) else value
                     for key, value in options.items() if key not in _LOCAL_OPTIONS
                 })  # fmt: skip
+            overrides = overrides_of(self.optimizer) if is_bnb(self.optimizer) else None
             for param_slice in self.sharded.slices():
-                self._set_state(param_slice, saved.read(param_slice.param.spec.name, _extent(param_slice)))
+                self._load_state(param_slice, saved, overrides)
             for name, other in self._others().items():
-                held = saved.read(name, _whole_extent(other))
-                state = {key: value.to(other, copy=True).view(other.shape) for key, value in held.elementwise.items()}
+                held = saved.read(name, _whole_extent(other.shape))
+                state = {
+                    key: value.to(other.device, copy=True).view(other.shape) for key, value in held.elementwise.items()
+                }
                 self.state[other] = state | self._copy_of_others(held, other)
         about = saved.about
         if about.get("loss_scale") and self.gradients.loss_scale:
@@ -164,13 +170,26 @@ class OptimizerCheckpoint:
     def _copy_of_others(self, held: HeldState, stepped: torch.Tensor) -> dict[str, Any]:
         return {key: self.state.keep_other(stepped, copy.deepcopy(value)) for key, value in held.other.items()}
 
-    def _set_state(self, param_slice: ParamSlice, held: HeldState) -> None:
-        stepped = param_slice.stepped
-        master = held.elementwise.pop(MASTER, None)
-        if master is not None and param_slice.param.spec.dtypes.master:
-            stepped.copy_(master.view(stepped.shape))
-        state = {key: self.state.keep(param_slice, value) for key, value in held.elementwise.items()}
-        state |= self._copy_of_others(held, stepped)
-        self.state.held.pop(stepped, None)
-        if state:
-            self.state.held[stepped] = state
+    def _load_state(self, param_slice: ParamSlice, saved: SavedState | StockState, overrides: Overrides | None) -> None:
+        param, stepped = param_slice.param, param_slice.stepped
+        spec = param.spec
+        if spec.dtypes.master:
+            master = saved.read_master(spec.name, extent_of(param_slice)) if isinstance(saved, SavedState) else None
+            if master is not None:
+                stepped.copy_(master.view(stepped.shape))
+        self.state.held.pop(self.state.key_of(param.public), None)
+        owned = self.state.owned.get(param.public)
+        if owned and not owned.is_mine:
+            return
+        extent = _whole_extent(spec.shape) if owned else extent_of(param_slice)
+        pieces = saved.pieces(spec.name) if overrides and isinstance(saved, SavedState) else []
+        if overrides and len(pieces) > 1 and "step" in pieces[0].other:
+            held = join_pieces(self.optimizer, overrides[param.public], pieces, extent)
+        else:
+            held = saved.read(spec.name, extent)
+        if owned:
+            state = {key: value.view(spec.shape) for key, value in held.elementwise.items()} | held.other
+            self.state[param.public] = state
+        elif held.elementwise or held.other:
+            state = {key: self.state.keep(param_slice, value) for key, value in held.elementwise.items()}
+            self.state.held[stepped] = state | self._copy_of_others(held, stepped)

@@ -1,28 +1,39 @@
-"""`optimizer.state` as a script sees it: by the model's own parameters, and sharded as their gradients are."""
+"""`optimizer.state` as a script sees it: by the model's own parameters, and sharded as their gradients are.
+
+The state of a parameter that is stepped whole is on its owner, and the other ranks see none.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from colo_plugin.checkpoint.nested import map_tensors_in
+from colo_plugin.comm.group import world_rank
 from colo_plugin.engine.gradient_views import is_sliced, over_slice
-from colo_plugin.memory.device import Kind
+from colo_plugin.engine.owners import Ownership
+from colo_plugin.memory.device import Kind, Place
 from colo_plugin.params.parameter import managed_param_of
 from colo_plugin.tensor.flat_shard import FlatShard, elements_for, whole_shape
 from colo_plugin.tensor.share import Share
 from colo_plugin.zero.param_slice import OptimizerState, ParamSlice
 from colo_plugin.zero.store import ParamStore
 
+PARTIAL = "colo_partial_state"  # in the first group of a `state_dict` that lacks what other ranks own
+
 
 def add_state_dict_hooks(optimizer: torch.optim.Optimizer) -> None:
     """`state_dict` gives plain dicts. `load_state_dict` does not round float32 state to half-precision weights."""
     loading: list[dict[str, Any]] = []
 
-    def show_dicts(_: Any, state_dict: dict[str, Any]) -> None:
+    def show_dicts(optimizer: Any, state_dict: dict[str, Any]) -> None:
+        if label := getattr(optimizer.state, "partial_label", None):
+            state_dict["param_groups"][0][PARTIAL] = label
         state_dict["state"] = {number: dict(entries) for number, entries in state_dict["state"].items()}
 
     def undo_casts(optimizer: torch.optim.Optimizer) -> None:
@@ -46,24 +57,51 @@ class Binding(NamedTuple):
     share: Share
 
 
+@dataclass(frozen=True, eq=False)
+class Owned:
+    """A parameter that is stepped whole. `stand_in` has values only on its owner, during its round."""
+
+    slice: ParamSlice
+    stand_in: torch.Tensor
+    ownership: Ownership
+    writer: int  # the first replica's owner
+
+    @property
+    def is_mine(self) -> bool:
+        return self.ownership.owner == world_rank()
+
+
+def is_movable(tensor: torch.Tensor) -> bool:
+    """Counters stay where the optimizer put them, and the driver moves bitsandbytes' paged memory."""
+    return type(tensor) is torch.Tensor and bool(tensor.dim()) and not getattr(tensor, "is_paged", False)
+
+
 class StateByParameter(MutableMapping[torch.Tensor, Any]):
     """A view of `held`, which is by slice. Like torch's own, it makes an entry when one is asked for."""
 
     def __init__(self, store: ParamStore) -> None:
         self.store = store
-        self.held = OptimizerState(dict)
+        self.held = OptimizerState()
         self.bindings: dict[torch.Tensor, Binding] = {}
+        self.owned: dict[torch.Tensor, Owned] = {}  # some of those in `bindings`
+        self.partial_label: str | None = None  # names this rank and the layout, if other ranks own state
 
     def key_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        if parameter in self.owned:
+            return self.owned[parameter].stand_in
         binding = self.bindings.get(parameter)
         return binding.slice.stepped if binding else parameter
 
     def __getitem__(self, parameter: torch.Tensor) -> Any:
         entries = self.held[self.key_of(parameter)]
-        return _Entries(entries, self.bindings[parameter], self) if parameter in self.bindings else entries
+        is_by_slice = parameter in self.bindings and parameter not in self.owned
+        return _Entries(entries, self.bindings[parameter], self) if is_by_slice else entries
 
     def __setitem__(self, parameter: torch.Tensor, entries: Mapping[str, Any]) -> None:
         given = dict(entries)
+        if owned := self.owned.get(parameter):
+            given = map_tensors_in(given, lambda value: value.whole() if isinstance(value, FlatShard) else value)
+            given = map_tensors_in(given, self._keep_whole) if owned.is_mine else {}
         self.held[self.key_of(parameter)] = {}
         self[parameter].update(given)
 
@@ -90,6 +128,7 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         parameters = {binding.slice.stepped: parameter for parameter, binding in self.bindings.items()}
+        parameters |= {owned.stand_in: parameter for parameter, owned in self.owned.items()}
         return iter([parameters.get(key, key) for key in self.held])
 
     def __len__(self) -> int:
@@ -109,10 +148,21 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
         with store.device.on_host():
             return kept.copy_(values.detach().reshape(stepped.shape))
 
+    def _keep_whole(self, value: torch.Tensor) -> torch.Tensor:
+        device = self.store.device
+        if not value.dim():
+            return value.to(device.torch_device if self.held.counters_follow else "cpu", copy=True)
+        if not is_movable(value):
+            return value
+        place = Place.HOST if self.store.offloads else Place.DEVICE
+        kept = device.empty(value.numel(), value.dtype, place, Kind.OPTIMIZER).view(value.shape)
+        with device.on_host():
+            return kept.copy_(value.detach())
+
     def keep_other(self, stepped: torch.Tensor, value: Any) -> Any:
         """A step count or the like."""
         if not isinstance(value, torch.Tensor):
-            return value
+            return map_tensors_in(value, partial(self.keep_other, stepped))
         follows = value.dim() or self.held.counters_follow
         return value.to(stepped.device if follows else "cpu")
 

@@ -74,7 +74,8 @@ class OptimizerShard:
     def bytes_of_first_step(self) -> int:
         """The moments that the optimizer has yet to make."""
         states = list(self.states.values())
-        waiting = (each.stepped for each in self.slices.values())
+        sliced = (param for param in self.slices if not any(param in state.stepped_whole for state in states))
+        waiting = (self.slices[param].stepped for param in sliced)
         return ASSUMED_STATES * sum(each.nbytes for each in waiting if not any(state.get(each) for state in states))
 
     def _state_tensors(self) -> Iterator[tuple[torch.Tensor, bool]]:

@@ -17,6 +17,10 @@ class OptimizerState(defaultdict[torch.Tensor, dict[str, Any]]):
     counters_follow = False  # fused optimizers keep their step counts beside the parameters
     is_exposed = False  # the script may hold views of it
 
+    def __init__(self) -> None:
+        super().__init__(dict)
+        self.stepped_whole: set[ManagedParam] = set()  # their state is with an owner, and not by slice
+
 
 @dataclass(frozen=True, eq=False)
 class ParamSlice:

@@ -373,7 +373,7 @@ class ParamStore:
     def can_step_in_background(self, param: ManagedParam) -> bool:
         return self._chunk_of[param].can_step_in_background
 
-    def before_update(self) -> None:
+    def before_update(self, working_bytes: int = 0) -> None:
         self._casts.before_update()
         trainable = self._trainable()
         for chunk in trainable:
@@ -382,6 +382,7 @@ class ParamStore:
             lasting = sum(chunk.optimizer.bytes_of_first_step for chunk in trainable if chunk.place == Place.DEVICE)
             on_host = (chunk.weights for chunk in trainable if chunk.place == Place.HOST)
             passing = max((each.stored.nbytes for each in on_host if not each.steps_all_it_stores), default=0)
+            passing = max(passing, working_bytes)
             # The optimizer already holds views of the gradients, so the chunks stay where they are.
             self._pager.make_room(lasting + passing, can_reduce=False, can_move_chunks=False)
         self.device.synchronize()
@@ -394,6 +395,15 @@ class ParamStore:
     def after_update(self, steps: Mapping[ManagedParam, Callable[[], None]]) -> None:
         """`steps` are those that the optimizer has left to the background, where they follow the model's order."""
         self._pager.finish_cycle(TRAINING)
+        self._publish(steps)
+        self._has_stepped = True
+
+    def publish_slices(self) -> None:
+        """The optimizer has changed its slices between steps. Every rank calls it."""
+        self._casts.before_update()
+        self._publish({})
+
+    def _publish(self, steps: Mapping[ManagedParam, Callable[[], None]]) -> None:
         self._casts.after_update()
         waits = []
         with self.device.all_cores():
@@ -401,7 +411,6 @@ class ParamStore:
                 waits.append(chunk.publish_update([steps[param] for param in chunk.params if param in steps]))
         for wait in waits:
             wait()
-        self._has_stepped = True
 
     def settle_places(self) -> None:
         """After a step, once its gradients are dropped and need not move along."""

@@ -62,7 +62,7 @@ CASES = [
     *[("plugin", name, harm, JOB, "missing") for name in (*FILES, INDEX, SHARD) for harm in (truncate, remove)],
     *[("stock", "optimizer.pt", harm, JOB, "missing") for harm in (truncate, remove)],
     *[("plugin", "rng_state_1.pth", harm, JOB, "missing") for harm in (truncate, remove)],
-    ("plugin", INDEX, editing(lambda index: index.update(version=2)), JOB, "Upgrade colo_plugin"),
+    ("plugin", INDEX, editing(lambda index: index.update(version=3)), JOB, "Upgrade colo_plugin"),
     ("plugin", INDEX, editing(lambda index: index.pop("parameters")), JOB, "damaged"),
     ("plugin", INDEX, editing(lambda index: index["param_groups"][0].update(lr=None)), JOB, "lr is None"),
     ("plugin", INDEX, editing(drop_a_piece), JOB, "do not cover"),

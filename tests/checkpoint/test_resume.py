@@ -131,7 +131,8 @@ def test_master_weights_and_loss_scale_carry_over_to_another_layout(tmp_path):
     def whole_state(folder):
         shapes = {k: v["shape"] for k, v in json.loads((folder / INDEX_NAME).read_text())["parameters"].items()}
         saved = SavedState(folder, shapes)
-        return {k: saved.read(k, Extent(whole_block(v), 0, math.prod(v))).elementwise for k, v in shapes.items()}
+        extents = {name: Extent(whole_block(shape), 0, math.prod(shape)) for name, shape in shapes.items()}
+        return {k: saved.read(k, v).elementwise | {MASTER: saved.read_master(k, v)} for k, v in extents.items()}
 
     for num_ranks in (1, 2):
         (tmp_path / f"again-{num_ranks}").mkdir()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 from colo_plugin.config import refuse
@@ -28,6 +29,16 @@ def check_steps(optimizer: ColoOptimizer, session: Session) -> None:
     if "_colo_check" in vars(raw):
         raw._colo_check.remove()
     raw._colo_check = raw.register_step_pre_hook(_StepCheck(optimizer, session))
+    for name in ("train", "eval"):
+        if callable(getattr(type(raw), name, None)):
+            setattr(raw, name, partial(_switch_mode, weakref.ref(raw), weakref.ref(optimizer), name))
+
+
+def _switch_mode(raw: weakref.ref[Any], prepared: weakref.ref[ColoOptimizer], name: str, *args: Any) -> Any:
+    """The script may call a schedule-free optimizer's `train` and `eval` on its own object, or on the prepared one."""
+    method = partial(getattr(type(raw()), name), raw(), *args)
+    optimizer = prepared()
+    return method() if optimizer is None or is_stale(optimizer) else optimizer.sharded.switch_mode(method)
 
 
 class _StepCheck:
