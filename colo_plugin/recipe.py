@@ -15,6 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, HfArgumentParser, set_seed
 from transformers.utils.logging import disable_progress_bar
 
+from colo_plugin.engine.muon import MuonWithAdamW
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models.quantization import QLORA, four_bit_options
 
@@ -36,6 +37,7 @@ class ModelArguments:
     lora_modules: list[str] | None = field(default=None, metadata={"help": "Default: every linear layer but the head."})
     sample_tokens: int = _flag(32, "The length of the sample generations at the end. 0 skips them.")
     load_in_4bit: bool = _flag(False, "QLoRA: --lora, on a base that is quantized to NF4 or is stored in 4 bits.")
+    muon: bool = _flag(False, "Train the hidden matrices with Muon, and the embeddings, head and vectors with AdamW.")
 
 
 def _is_first_rank() -> bool:
@@ -133,6 +135,17 @@ def load_model(args: ModelArguments) -> Any:
     modules = args.lora_modules or "all-linear"
     config = LoraConfig(task_type="CAUSAL_LM", r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules=modules)
     return get_peft_model(model, config)
+
+
+def chosen_optimizer(model: Any, model_args: ModelArguments, args: Any) -> torch.optim.Optimizer | None:
+    """The one that --muon asks for. `None` leaves the choice to --optim."""
+    if not model_args.muon:
+        return None
+    if getattr(args, "optim", "adamw_torch") not in ("adamw_torch", "adamw_torch_fused"):
+        raise ValueError("--muon and --optim each choose the optimizer. Give only one of them.")
+    betas = (getattr(args, "adam_beta1", 0.9), getattr(args, "adam_beta2", 0.999))
+    eps = getattr(args, "adam_epsilon", 1e-8)
+    return MuonWithAdamW(model, args.learning_rate, args.weight_decay, betas=betas, eps=eps)
 
 
 def show_samples(model: Any, tokenizer: Any, prompts: Sequence[list[int]], length: int, device: torch.device) -> None:

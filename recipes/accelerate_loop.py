@@ -82,10 +82,11 @@ def main() -> None:
         if args.gradient_checkpointing:
             model.gradient_checkpointing_enable()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        muon = recipe.chosen_optimizer(model, model_args, args)
         rows = dict(collate_fn=Collator(tokenizer), generator=torch.Generator().manual_seed(args.seed))
         model, optimizer, loader, held_out = accelerator.prepare(
             model,
-            torch.optim.AdamW(trained, lr=args.learning_rate, weight_decay=args.weight_decay),
+            muon or torch.optim.AdamW(trained, lr=args.learning_rate, weight_decay=args.weight_decay),
             DataLoader(splits.train, args.per_device_train_batch_size, shuffle=True, **rows),
             DataLoader(splits.eval, 1, collate_fn=Collator(tokenizer)),
         )

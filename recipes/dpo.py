@@ -25,14 +25,16 @@ def main() -> None:
         tokenizer = recipe.load_tokenizer(model_args)
         splits = load_preferences(data_args, tokenizer)
         recipe.show_data(splits, data_args.dry_run)
+        model = recipe.load_model(model_args)
         trainer = DPOTrainer(
-            model=recipe.load_model(model_args),
+            model=model,
             # With LoRA, the reference is the same model with its adapters off.
             ref_model=None if model_args.lora or args.precompute_ref_log_probs else recipe.load_model(model_args),
             args=args,
             train_dataset=splits.train,
             eval_dataset=splits.eval,
             processing_class=tokenizer,
+            optimizers=(recipe.chosen_optimizer(model, model_args, args), None),
             plugins=[ColoPlugin()],  # the layout comes from the launch file, or else from the planner
         )
 

@@ -28,13 +28,15 @@ def main() -> None:
         tokenizer = recipe.load_tokenizer(model_args)
         splits = load_packed(data_args, tokenizer)
         recipe.show_data(splits, data_args.dry_run)
+        model = recipe.load_model(model_args)
         trainer = Trainer(
-            model=recipe.load_model(model_args),
+            model=model,
             args=args,
             train_dataset=splits.train,
             eval_dataset=splits.eval,
             data_collator=Collator(tokenizer),
             processing_class=tokenizer,
+            optimizers=(recipe.chosen_optimizer(model, model_args, args), None),
             plugins=[ColoPlugin()],  # the layout comes from the launch file, or else from the planner
         )
 

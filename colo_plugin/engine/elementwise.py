@@ -48,8 +48,9 @@ def _has_elements(values: Iterable[Any]) -> bool:
 class OnlyElementwise(TorchDispatchMode):
     """Records the operations on tensors other than scalars, and raises at one that is not elementwise."""
 
-    def __init__(self, optimizer: optim.Optimizer) -> None:
+    def __init__(self, optimizer: optim.Optimizer, is_strict: bool = True) -> None:
         super().__init__()
+        self.is_strict = is_strict
         self.name = type(optimizer).__name__
         self.operations: list[tuple[Any, ...]] = []
 
@@ -57,7 +58,7 @@ class OnlyElementwise(TorchDispatchMode):
         kwargs = kwargs or {}
         inputs = [*args, *kwargs.values()]
         name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
-        is_allowed = name in _MOVES or _is_pointwise(name)
+        is_allowed = name in _MOVES or _is_pointwise(name) or not self.is_strict
         if is_allowed or not _has_elements(inputs):
             result = func(*args, **kwargs)
             if not _has_elements([*inputs, result]):

@@ -37,8 +37,11 @@ def why_not_independent(optimizer: Optimizer, parameters: Sequence[torch.Tensor]
     try:
         with _SameDraws(device):
             together, options = _train(optimizer, samples, device, None)
-            # One rank owns every other tensor and another the rest. Each steps them one at a time.
+            # Two ranks own half of the tensors each, and step them one at a time. A third owns none.
             ranks = [_train(optimizer, samples, device, range(first, count, 2)) for first in (0, 1)]
+            ranks.append(_train(optimizer, samples, device, ()))
+        if not any(update.any() for update in together):
+            return "its step() does not update the weights"
     except Exception as error:
         return f"it fails on stand-ins for its parameters ({type(error).__name__}: {error})"
     is_same = all(
@@ -73,10 +76,11 @@ def _train(
             probe.grad = draw(probe.shape) * scale * (1 + 4 * ((index + step) % 2))
         if owned is None:
             twin.step()
+            continue
         counters = Counters(twin)
-        for index in owned or ():
+        for stand_ins in [{tensors[index]: tensors[index]} for index in owned] or [{}]:
             counters.rewind()
-            with standing_in(twin, {tensors[index]: tensors[index]}, twin.state):
+            with standing_in(twin, stand_ins, twin.state):
                 twin.step()
     updates = [(probe.detach() - start).nan_to_num() for probe, start in zip(tensors, starts, strict=True)]
     numbers = Counters(twin).first[: len(groups_of(twin))]

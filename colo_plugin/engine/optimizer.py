@@ -52,6 +52,8 @@ class ShardedOptimizer:
         if not isinstance(optimizer.state, StateByParameter):
             add_state_dict_hooks(optimizer)
         self.follow_script()
+        if self.is_split:  # these are whole anyway, but the Trainer's layerwise optimizers hide behind such a one
+            self._needing_whole(self.gradients.sort(self.parameters())[1])
 
     @property
     def is_split(self) -> bool:
@@ -72,36 +74,36 @@ class ShardedOptimizer:
         members = {param for param in params if param.spec.is_trainable}
         if members != self.members:
             new = [param for param in dict.fromkeys(params) if param in members and param.public not in state.bindings]
-            whole = self._needing_whole(new)
+            whole = self._needing_whole([param.public for param in new])
             self.members = members
             self.store.attach_optimizer(state.held, members)
             state.bindings.update({param.public: self._bind(param) for param in new})
-            self.whole.add(whole)
+            self.whole.add([param for param in new if param.public in whole])
             if whole and self.is_split:
                 state.partial_label = f"rank {world_rank()} of {self.engine.mesh.dims}"
         self._check_partial_state()
         self._take_state()
 
-    def _needing_whole(self, params: list[ManagedParam]) -> list[ManagedParam]:
+    def _needing_whole(self, parameters: list[torch.Tensor]) -> set[torch.Tensor]:
         """Those that cannot be stepped in place. It refuses an optimizer that owners cannot serve either."""
         optimizer = self.optimizer
         if not (self.is_split or self.store.offloads):
-            return []
+            return set()
         if type(optimizer).__module__.startswith("bitsandbytes."):  # blockwise, and on a GPU its kernels are its own
-            return params
+            return set(parameters)
         # Only their owners have the state of these, so the ranks could disagree if they tried them again.
         settled = optimizer.state.owned if isinstance(optimizer.state, StateByParameter) else {}
-        unknown = [param.public for param in params if param.public not in settled]
+        unknown = [parameter for parameter in parameters if parameter not in settled]
         elementwise = elementwise_among(optimizer, unknown)
         if len(elementwise) < len(unknown) and (reason := self._why_not_whole(unknown)):
             if not self.is_split:
-                return []
+                return set()
             refuse([
                 f"{type(optimizer).__name__} is not elementwise, and cannot be given whole weights a few at a time: "
                 f"{reason}. Use zero_stage=0 with no tp, pp or ep, or an optimizer that updates each parameter by "
                 "itself, such as AdamW, Muon or Adafactor."
             ])  # fmt: skip
-        return [param for param in params if param.public not in elementwise]
+        return set(parameters) - elementwise
 
     def _why_not_whole(self, parameters: list[torch.Tensor]) -> str | None:
         if callable(getattr(self.optimizer, "eval", None)):
@@ -121,6 +123,11 @@ class ShardedOptimizer:
         optimizer, state = self.optimizer, self.state
         outer, *inner = parts_of(optimizer)
         if any(part.state is not state for part in inner) and not self._can_share_state():
+            if self.is_split:
+                refuse([
+                    f"{type(optimizer).__name__} wraps other optimizers, whose state cannot be sharded and saved with "
+                    "its own. Use the inner optimizer itself, or zero_stage=0 with no tp, pp or ep."
+                ])  # fmt: skip
             inner = []
         replaced = [part for part in (outer, *inner) if part.state is not state]
         given = {id(part.state): part.state for part in replaced}
@@ -205,14 +212,15 @@ class ShardedOptimizer:
 
         Half-precision weights could not follow exactly, so their master weights are moved. Every rank calls it.
         """
-        if self.store.weights.lent or not any(param.spec.dtypes.master for param in self.members):
+        is_inside_a_call = self.optimizer.state is self.state.held
+        if is_inside_a_call or self.store.weights.lent or not any(param.spec.dtypes.master for param in self.members):
             return method()
         self.follow_script()
         device = self.engine.device
         with device.on_host():
             device.synchronize()
             self.store.weights.take_edits()
-        recorder = OnlyElementwise(self.optimizer)
+        recorder = OnlyElementwise(self.optimizer, is_strict=self.is_split)
         with device.stepping(), standing_in(self.optimizer, self._slice_stand_ins(), self.state.held), recorder:
             result = method()
         if recorder.operations:  # the Trainer calls `train` before every microbatch

@@ -191,5 +191,5 @@ class OptimizerCheckpoint:
             state = {key: value.view(spec.shape) for key, value in held.elementwise.items()} | held.other
             self.state[param.public] = state
         elif held.elementwise or held.other:
-            state = {key: self.state.keep(param_slice, value) for key, value in held.elementwise.items()}
+            state = {key: self.state.keep(param_slice, value, as_saved=True) for key, value in held.elementwise.items()}
             self.state.held[stepped] = state | self._copy_of_others(held, stepped)

@@ -137,10 +137,11 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
     def __reduce__(self) -> Any:
         return defaultdict, (dict, {parameter: dict(entries) for parameter, entries in self.items()})
 
-    def keep(self, param_slice: ParamSlice, values: torch.Tensor) -> torch.Tensor:
+    def keep(self, param_slice: ParamSlice, values: torch.Tensor, as_saved: bool = False) -> torch.Tensor:
         """A copy of one value for each element of the slice, where its weights are."""
         stepped, store = param_slice.stepped, self.store
-        dtype = stepped.dtype if values.is_floating_point() else values.dtype
+        is_narrow = as_saved and values.itemsize < 4  # the optimizer chose that, since it only ever saw float32
+        dtype = stepped.dtype if values.is_floating_point() and not is_narrow else values.dtype
         if not stepped.numel():  # an empty stand-in has a device of its own
             return torch.empty_like(stepped, dtype=dtype)
         place = store.place_of(param_slice.param)

@@ -16,8 +16,8 @@ from colo_plugin.comm.connections import ranks_per_machine
 from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.comm.group import Group
 from colo_plugin.config import Settings, format_bytes, refuse
-from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
 from colo_plugin.hf import arguments
+from colo_plugin.hf.known_optimizers import is_known_to_shard
 from colo_plugin.hf.models.structure import describe, pretrained_within
 from colo_plugin.hf.trainer import accumulation
 from colo_plugin.memory.cuda import USABLE_SHARE
@@ -29,7 +29,6 @@ from colo_plugin.planner.search import Allows, estimate_layouts, name_of
 logger = logging.getLogger("colo_plugin")
 ASSUMED_LENGTH = 1024
 SAMPLED_ROWS = 256
-_ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
 
 def _recomputes(model: nn.Module | None, args: Any = None) -> bool:
@@ -173,9 +172,7 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
         args.bf16 or args.fp16,
         labelled,
     )
-    custom = trainer.optimizer or (trainer.optimizer_cls_and_kwargs or [None])[0]
-    kind = custom if isinstance(custom, type) else type(custom)
-    is_elementwise = kind in KNOWN_ELEMENTWISE if custom else args.optim in _ELEMENTWISE_OPTIMIZERS
+    optimizer_allows_split = is_known_to_shard(trainer)
     # A layout that would be refused is no choice, so pipelines and split sequences go to models known to allow them.
     is_plain_decoder = bool(getattr(getattr(pretrained_within(model), "config", None), "base_model_pp_plan", None))
     keeps_batches = (
@@ -195,7 +192,7 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
         splits_rows = settings.sequence_parallel != given.sequence_parallel or settings.cp != given.cp
         is_bold = (settings.pp > 1 and not given.pp_cuts) or splits_rows
         return (
-            (is_elementwise or not splits_weights)
+            (optimizer_allows_split or not splits_weights)
             and (is_plain_decoder or not is_bold)
             and (keeps_batches or not _shares_more(settings, given))
             and (runs_in_step or settings.ep == given.ep)

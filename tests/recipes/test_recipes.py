@@ -102,6 +102,14 @@ def test_lora_saves_an_adapter_that_plain_peft_merges(tiny, tmp_path):
     assert after == plain_loss(tmp_path, base=tiny)
 
 
+def test_muon_trains_and_leaves_its_state_with_the_owners(tiny, tmp_path):
+    _, after, _ = train("finetune", tiny, tmp_path, "--muon --save_steps 3", zero_stage=3)
+    assert after == plain_loss(tmp_path)
+    saved = json.loads((tmp_path / "checkpoint-3/colo_optimizer.json").read_text())["parameters"]
+    assert "momentum_buffer" in saved["model.layers.0.mlp.up_proj.weight"]["owned"]["state"]
+    assert all("exp_avg" in piece["elementwise"] for piece in saved["model.embed_tokens.weight"]["pieces"])
+
+
 def test_pretrain_learns_packed_rows(tiny, tmp_path):
     _, after, _ = train("pretrain", tiny, tmp_path, "--per_device_eval_batch_size 8", pp_degree=2)
     assert after == plain_loss(tmp_path, load_packed)

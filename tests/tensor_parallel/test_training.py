@@ -10,7 +10,7 @@ from colo_plugin.comm.group import Group
 from colo_plugin.tensor import ColoTensor
 from colo_plugin.tensor_parallel.region import Mode
 from tests.ranks import on_ranks
-from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, pad, token_rows, train
+from tests.training import DECODER, Job, assert_trains_like_stock, pad, token_rows, train
 
 SHALLOW = DECODER | dict(num_hidden_layers=2)
 
@@ -58,11 +58,6 @@ class Penalizing(Trainer):
 )
 def test_trainer_options_behave_as_on_one_process(job, slack):
     assert_trains_like_stock(job, 2, slack, tp_degree=2)
-
-
-def test_an_optimizer_that_is_not_elementwise_is_refused():
-    job = Job(config=SHALLOW, args=dict(optim="adafactor"))
-    assert_fails_everywhere(job, 2, "Adafactor is not elementwise", "AdamW", tp_degree=2)
 
 
 def test_replicas_stay_bitwise_equal_with_dropout_a_random_collator_and_a_seed_for_each_rank(tmp_path):

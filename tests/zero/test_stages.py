@@ -6,7 +6,7 @@ from transformers import Trainer
 
 from colo_plugin.comm.group import Group
 from tests.oracle import Oracle
-from tests.training import Job, assert_fails_everywhere
+from tests.training import Job
 from tests.zero.jobs import branching_job, check, plain_job
 
 PLAIN, BRANCHING = Oracle(plain_job()), Oracle(branching_job())
@@ -73,8 +73,3 @@ OWN_OPTIMIZER = Oracle(replace(with_optimizer(in_three_groups), args=dict(max_gr
 @pytest.mark.parametrize("plugin", [dict(zero_stage=1), dict(zero_stage=3, placement="cpu")], ids=["1", "3-cpu"])
 def test_a_users_optimizer_and_its_groups_are_kept(plugin, tmp_path):
     check(OWN_OPTIMIZER, tmp_path, 2, **plugin)
-
-
-def test_an_optimizer_that_needs_whole_matrices_is_refused():
-    job = with_optimizer(lambda model: torch.optim.Adafactor(model.parameters()))
-    assert_fails_everywhere(job, 2, "Adafactor is not elementwise", zero_stage=1)

@@ -34,9 +34,11 @@ def check_steps(optimizer: ColoOptimizer, session: Session) -> None:
             setattr(raw, name, partial(_switch_mode, weakref.ref(raw), weakref.ref(optimizer), name))
 
 
-def _switch_mode(raw: weakref.ref[Any], prepared: weakref.ref[ColoOptimizer], name: str, *args: Any) -> Any:
+def _switch_mode(
+    raw: weakref.ref[Any], prepared: weakref.ref[ColoOptimizer], name: str, *args: Any, **kwargs: Any
+) -> Any:
     """The script may call a schedule-free optimizer's `train` and `eval` on its own object, or on the prepared one."""
-    method = partial(getattr(type(raw()), name), raw(), *args)
+    method = partial(getattr(type(raw()), name), raw(), *args, **kwargs)
     optimizer = prepared()
     return method() if optimizer is None or is_stale(optimizer) else optimizer.sharded.switch_mode(method)
 
