@@ -7,7 +7,8 @@ parameter's real shape and at a tiny flat one. They must all be pointwise, and t
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -53,6 +54,12 @@ class OnlyElementwise(TorchDispatchMode):
         self.is_strict = is_strict
         self.name = type(optimizer).__name__
         self.operations: list[tuple[Any, ...]] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """An optimizer's compiled functions run eagerly meanwhile, or their operations could not be seen."""
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -117,6 +124,6 @@ def _operations(optimizer: optim.Optimizer, parameter: torch.Tensor, probe: torc
     recorder = OnlyElementwise(optimizer)
     for _ in range(_NUM_STEPS):
         probe.grad = torch.ones_like(probe)
-        with recorder:
+        with recorder.watching():
             twin.step()
     return recorder.operations

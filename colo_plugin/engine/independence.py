@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from colo_plugin.engine.optimizer_calls import Counters, groups_of, marks_of, standing_in
-from colo_plugin.engine.optimizer_twin import make_twin
+from colo_plugin.engine.optimizer_twin import Probes, make_twin
 from colo_plugin.tensor.flat_shard import whole_shape
 
 _LONGEST_SIDE = 16
@@ -35,7 +35,7 @@ def why_not_independent(optimizer: Optimizer, parameters: Sequence[torch.Tensor]
     samples = list({(group_of[each], len(whole_shape(each))): each for each in parameters}.values())
     count = 2 * len(samples)
     try:
-        with _SameDraws(device):
+        with torch.compiler.set_stance("force_eager"), _SameDraws(device):
             together, options = _train(optimizer, samples, device, None)
             # Two ranks own half of the tensors each, and step them one at a time. A third owns none.
             ranks = [_train(optimizer, samples, device, range(first, count, 2)) for first in (0, 1)]
@@ -61,7 +61,9 @@ def _train(
     def draw(shape: Sequence[int]) -> torch.Tensor:
         return torch.randn([min(side, _LONGEST_SIDE) for side in shape], generator=generator, device="cpu").to(device)
 
-    probes = {each: [torch.nn.Parameter(draw(whole_shape(each)) * size) for size in (0.01, 0.1)] for each in samples}
+    probes: Probes = {
+        each: [torch.nn.Parameter(draw(whole_shape(each)) * size) for size in (0.01, 0.1)] for each in samples
+    }
     for parameter, pair in probes.items():
         for probe in pair:
             vars(probe).update(marks_of(parameter))

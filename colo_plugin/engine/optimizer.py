@@ -141,7 +141,8 @@ class ShardedOptimizer:
             for parameter in list(entries):
                 state[parameter] = entries.pop(parameter)
             for parameter, each in owned.items():  # the new layout has other owners
-                mine = map_tensors_in(old.get(parameter, {}), torch.Tensor.cpu) if each.writer == world_rank() else {}
+                mine = old.get(parameter, {}) if each.writer == world_rank() else {}
+                mine = map_tensors_in(mine, lambda tensor: tensor.detach().cpu())  # a copy of paged memory is not paged
                 state[parameter] = self.engine.mesh.world.broadcast_object(mine, "the optimizer's state", each.writer)
 
     def _can_share_state(self) -> bool:
@@ -201,7 +202,7 @@ class ShardedOptimizer:
             return
         places = {each: each.detach() for parameter, each in stand_ins.items() if parameter in self.state.bindings}
         are_all_shards = self.is_split and 0 < len(places) == len(stand_ins)
-        with OnlyElementwise(self.optimizer) if are_all_shards else nullcontext():
+        with OnlyElementwise(self.optimizer).watching() if are_all_shards else nullcontext():
             yield
         for stand_in, place in places.items():
             if stand_in.data_ptr() != place.data_ptr():
@@ -221,7 +222,8 @@ class ShardedOptimizer:
             device.synchronize()
             self.store.weights.take_edits()
         recorder = OnlyElementwise(self.optimizer, is_strict=self.is_split)
-        with device.stepping(), standing_in(self.optimizer, self._slice_stand_ins(), self.state.held), recorder:
+        stand_ins = self._slice_stand_ins()
+        with device.stepping(), standing_in(self.optimizer, stand_ins, self.state.held), recorder.watching():
             result = method()
         if recorder.operations:  # the Trainer calls `train` before every microbatch
             with device.on_host():

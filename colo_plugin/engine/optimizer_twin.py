@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from types import MethodType
@@ -81,13 +82,15 @@ def _refers_to(value: Any, parameters: set[int], twins: dict[int, Any]) -> bool:
 
 
 def _copied(value: Any, twins: dict[int, Any]) -> Any:
-    """Deep for containers and tensors. Other objects may be large, or unique to the process, and are shared."""
+    """Deep for containers, tensors and generators. Other objects may be large or unique, and are shared."""
     if id(value) in twins:
         return twins[id(value)]
     if isinstance(value, MethodType) and id(value.__self__) in twins:
         return MethodType(value.__func__, twins[id(value.__self__)])
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
+    if isinstance(value, random.Random | torch.Generator):
+        return copy.deepcopy(value)
     if type(value) not in _CONTAINERS:
         return value
     if isinstance(value, dict):

@@ -43,6 +43,16 @@ class RarelyClipped(PerParameter):
         return parameter.grad / (parameter.grad.norm() / 1e9).clamp(min=1)
 
 
+@torch.compile(fullgraph=True, backend="eager")
+def normalized(grad):
+    return grad / grad.norm()
+
+
+class Compiled(PerParameter):
+    def direction(self, parameter, group):
+        return normalized(parameter.grad)
+
+
 class NormalizedLater(PerParameter):
     def direction(self, parameter, group):
         return parameter.grad / parameter.grad.norm() if group["count"] > 2 else parameter.grad

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import schedulefree
 import torch
 from torch import nn
+from transformers.training_args import OptimizerNames
 
 from colo_plugin.checkpoint.extent import Extent
 from colo_plugin.comm.dims import ZERO, ParallelDims
@@ -14,6 +16,7 @@ from colo_plugin.engine.elementwise import elementwise_among
 from colo_plugin.engine.independence import why_not_independent
 from colo_plugin.engine.muon import MuonWithAdamW
 from colo_plugin.engine.owners import Owners, sources
+from colo_plugin.hf.known_optimizers import is_known_to_shard
 from colo_plugin.params.spec import DTypes, ParamSpec
 from tests.optimizers import kinds
 from tests.ranks import on_ranks
@@ -41,6 +44,7 @@ def parameters():
         (kinds.SignOfLargeOnes, [False, True]),
         (kinds.FlaggedInState, [False, True]),
         (kinds.RarelyClipped, [False, False]),
+        (kinds.Compiled, [False, False]),
         (kinds.adam_8bit, [False, False]),
         (torch.optim.Adafactor, [False, False]),
     ],
@@ -57,6 +61,7 @@ def test_only_what_is_shown_to_be_elementwise_gets_slices(make, expected):
     [
         (kinds.Preconditioned, None),
         (kinds.FlaggedInState, None),
+        (kinds.Compiled, None),
         (kinds.GloballyClipped, "depends on the others"),
         (kinds.KnowsItsParameters, "no attribute 'doubled'"),
         (torch.optim.LBFGS, "closure"),
@@ -68,6 +73,17 @@ def test_an_optimizer_that_looks_across_parameters_is_found(make, reason):
     found = why_not_independent(optimizer, params, CPU)
     assert reason in found if reason else found is None
     assert not optimizer.param_groups[0].get("count")
+
+
+def test_the_planner_splits_weights_only_under_optimizers_that_it_knows():
+    def is_known(optim="adamw_torch", optimizer=None):
+        args = SimpleNamespace(optim=OptimizerNames(optim))
+        return is_known_to_shard(SimpleNamespace(args=args, optimizer=optimizer, optimizer_cls_and_kwargs=None))
+
+    assert all(map(is_known, ["adafactor", "adamw_bnb_8bit", "paged_adamw_32bit", "schedule_free_adamw"]))
+    assert not any(map(is_known, ["lomo", "galore_adamw_layerwise"]))
+    assert is_known(optimizer=torch.optim.Muon(parameters()[:1]))
+    assert not is_known(optimizer=torch.optim.LBFGS(parameters()))
 
 
 def test_each_copy_of_a_stage_spreads_its_weights_evenly_in_bounded_rounds():

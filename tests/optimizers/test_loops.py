@@ -79,15 +79,26 @@ def resume_through(names, layouts, folder, job):
             loop.accelerator.save_state(folder / f"{name}-{number}")
 
 
-def test_each_optimizer_steps_as_on_whole_weights_and_resumes_on_any_layout(tmp_path):
-    layouts = [TP, dict(zero_stage=0), dict(pp_degree=2), dict(zero_stage=1, placement="cpu"), dict(placement="cpu")]
-    on_ranks(2, resume_through, OPTIMIZERS, [*layouts, ZERO3], tmp_path, TIED)
+TWO_RANKS = [TP, dict(zero_stage=0), dict(zero_stage=1, placement="cpu"), dict(pp_degree=2), dict(placement="cpu")]
+FOUR_RANKS = [TP | dict(ep_degree=2), ZERO3 | dict(zero_shard_degree=2), TP | dict(zero_stage=2)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["combined", "8-bit", "preconditioned"], pytest.param(["muon", "adafactor", "flagged"], marks=pytest.mark.slow)],
+)
+def test_each_optimizer_steps_as_on_whole_weights_and_resumes_on_any_layout(names, tmp_path):
+    on_ranks(2, resume_through, names, [*TWO_RANKS, ZERO3], tmp_path, TIED)
 
 
 def test_so_do_experts_and_layouts_of_several_axes(tmp_path):
-    layouts = [TP | dict(ep_degree=2), ZERO3 | dict(zero_shard_degree=2), TP | dict(zero_stage=2)]
-    layouts += [ZERO3 | dict(ep_degree=2), dict(pp_degree=2, ep_degree=2, zero_stage=1)]
-    on_ranks(4, resume_through, ["muon", "8-bit"], layouts, tmp_path, EXPERTS)
+    on_ranks(4, resume_through, ["muon"], FOUR_RANKS, tmp_path, EXPERTS)
+
+
+@pytest.mark.slow
+def test_so_does_8_bit_state_in_more_of_those_layouts(tmp_path):
+    layouts = [*FOUR_RANKS, ZERO3 | dict(ep_degree=2), dict(pp_degree=2, ep_degree=2, zero_stage=1)]
+    on_ranks(4, resume_through, ["8-bit"], layouts, tmp_path, EXPERTS)
 
 
 def test_the_state_is_spread_and_few_weights_are_whole_at_once():

@@ -37,7 +37,7 @@ def check_steps(optimizer: ColoOptimizer, session: Session) -> None:
 def _switch_mode(
     raw: weakref.ref[Any], prepared: weakref.ref[ColoOptimizer], name: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """The script may call a schedule-free optimizer's `train` and `eval` on its own object, or on the prepared one."""
+    """A schedule-free optimizer's `train` or `eval`, on the script's own object or through the prepared one."""
     method = partial(getattr(type(raw()), name), raw(), *args, **kwargs)
     optimizer = prepared()
     return method() if optimizer is None or is_stale(optimizer) else optimizer.sharded.switch_mode(method)

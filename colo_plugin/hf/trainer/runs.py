@@ -17,6 +17,7 @@ from colo_plugin.hf.accelerator import ddp
 from colo_plugin.hf.accelerator.stepping import ColoOptimizer
 from colo_plugin.hf.trainer import accumulation
 from colo_plugin.hf.trainer.checkpointing import Checkpointing
+from colo_plugin.hf.trainer.embedding_count import countable_embeddings
 from colo_plugin.hf.trainer.stop_signal import StopSignal
 from colo_plugin.params.patches import Patches
 
@@ -81,6 +82,10 @@ class Runs(Checkpointing):
             current = set(map(id, self.model.parameters()))
             if not current.issuperset(map(id, optimizer.sharded.state.bindings)):
                 self.optimizer = self.lr_scheduler = None  # they were for another model, as before a merge of adapters
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with countable_embeddings(self.model):
+            return super().create_optimizer(*args, **kwargs)
 
     def _colo_set_accumulation(self) -> None:
         """Another Trainer with the same arguments may have set it for its own layout."""
