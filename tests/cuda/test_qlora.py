@@ -29,13 +29,19 @@ FLOAT32 = Oracle(GpuFourBitJob(args=ON_GPU))
 
 @pytest.mark.parametrize(
     ("num_ranks", "plugin"),
-    [(1, {}), (1, dict(placement="cpu")), (2, dict(zero_stage=3)), (2, dict(tp_degree=2))],
+    [
+        pytest.param(1, {}, marks=pytest.mark.slow),
+        (1, dict(placement="cpu")),
+        (2, dict(zero_stage=3)),
+        pytest.param(2, dict(tp_degree=2), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_qlora_trains_like_stock(num_ranks, plugin):
     check(FLOAT32, num_ranks, **plugin)
 
 
+@pytest.mark.slow
 def test_qlora_in_bfloat16():
     quantization = NF4 | dict(bnb_4bit_compute_dtype=torch.bfloat16)
     job = GpuFourBitJob(args=ON_GPU | dict(bf16=True), dtype=torch.bfloat16, quantization=quantization)

@@ -102,6 +102,13 @@ def test_lora_saves_an_adapter_that_plain_peft_merges(tiny, tmp_path):
     assert after == plain_loss(tmp_path, base=tiny)
 
 
+def test_load_in_4bit_trains_an_adapter_on_a_quantized_base(tiny, tmp_path):
+    before, after, _ = train("finetune", tiny, tmp_path, "--load_in_4bit", tp_degree=2)
+    assert all("lora_" in name for name in saved_weights(tmp_path))
+    assert before != plain_loss(tiny)
+    assert after < before
+
+
 def test_muon_trains_and_leaves_its_state_with_the_owners(tiny, tmp_path):
     _, after, _ = train("finetune", tiny, tmp_path, "--muon --save_steps 3", zero_stage=3)
     assert after == plain_loss(tmp_path)
