@@ -9,11 +9,11 @@ import torch
 from colo_plugin import gather_model, lazy_loading
 from colo_plugin.checkpoint.files import CheckpointError
 from colo_plugin.hf.sharing import sharded_form
-from colo_plugin.tensor.deferred import Deferred
+from colo_plugin.tensor.deferred import Deferred, realize
 from colo_plugin.tensor_parallel.region import Mode
 from tests.four_bit import NF4, UNEVEN, FourBitJob, qlora
 from tests.oracle import Oracle, each_layout
-from tests.training import assert_fails_everywhere, assert_same_updates, pad, token_rows, train
+from tests.training import assert_fails_everywhere, assert_same_updates, pad, saved_weights, token_rows, train
 
 BATCH = pad(token_rows(2, seed=1))
 GPT2 = dict(n_embd=96, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
@@ -27,7 +27,7 @@ def logits(model):
 def quantized_state(model):
     state = model.state_dict()
     names = [name for name in state if ".base_layer.weight" in name]
-    return {name: state[name].view(torch.uint8).clone() for name in names}
+    return {name: realize(state[name]).view(torch.uint8).clone() for name in names}
 
 
 def after_gathering(trainer):
@@ -120,7 +120,7 @@ def test_no_weight_is_read_before_it_is_sharded_and_a_rank_keeps_half_of_the_4_b
 
 
 @pytest.mark.parametrize("name", ["nf4", "stored"])
-def test_a_postponed_model_works_before_it_is_sharded(name):
+def test_a_postponed_model_works_before_it_is_sharded(name, tmp_path):
     def run():
         with lazy_loading():
             model = JOBS[name].model().to("cpu")
@@ -128,6 +128,9 @@ def test_a_postponed_model_works_before_it_is_sharded(name):
         assert model.get_nb_trainable_parameters() == want.get_nb_trainable_parameters()
         torch.testing.assert_close(logits(copy.deepcopy(model)), logits(want), rtol=0, atol=0)
         torch.testing.assert_close(quantized_state(model), quantized_state(want), rtol=0, atol=0)
+        model.unload().save_pretrained(tmp_path / "got", save_original_format=False)
+        want.unload().save_pretrained(tmp_path / "want", save_original_format=False)
+        torch.testing.assert_close(saved_weights(tmp_path / "got"), saved_weights(tmp_path / "want"), rtol=0, atol=0)
 
     JOBS[name].launch(1, run)
 
@@ -174,3 +177,38 @@ def test_what_would_change_or_save_the_sharded_base_is_refused(tmp_path):
 )
 def test_other_quantization_is_refused_on_every_rank(job, phrases):
     assert_fails_everywhere(job, 2, *phrases, zero_stage=3)
+
+
+def test_a_saved_adapter_is_put_on_a_base_that_stays_in_its_files(tmp_path):
+    job = JOBS["nf4"]
+
+    def run():
+        job.model().save_pretrained(tmp_path)
+        with lazy_loading():
+            model = peft.PeftModel.from_pretrained(job.load(job.base.name, quantizes=True), tmp_path)
+        return {isinstance(m.weight, Deferred) for m in model.modules() if isinstance(m, bnb.nn.Linear4bit)}
+
+    assert job.launch(1, run) == [{True}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", [dict(zero_stage=3), dict(tp_degree=2, sequence_parallel=True)], ids=str)
+def test_bfloat16_trains_like_stock(plugin):
+    quantization = NF4 | dict(bnb_4bit_compute_dtype=torch.bfloat16)
+    job = FourBitJob(args=dict(bf16=True), dtype=torch.bfloat16, quantization=quantization, edit=prepared_for_kbit)
+    Oracle(job).check(2, slack=50, **plugin)
+
+
+@pytest.mark.slow
+def test_asking_to_compile_trains_the_same():
+    _, want, start = oracle("stored").run
+    _, got = train(FourBitJob(is_stored=True, args=dict(torch_compile=True)), 1, dict(placement="cpu"))
+    assert_same_updates(start, got, want)
+
+
+@pytest.mark.slow
+@each_layout("tp", "zero3")
+def test_it_generates_what_stock_does(num_ranks, plugin):
+    prompt = BATCH["input_ids"][:1, :4]
+    job = FourBitJob(after=lambda trainer: trainer.model.generate(input_ids=prompt, max_new_tokens=6))
+    Oracle(job).check(num_ranks, **plugin)

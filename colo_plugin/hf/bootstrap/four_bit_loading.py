@@ -6,6 +6,7 @@ It is imported only once bitsandbytes is, which is optional.
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -35,19 +36,20 @@ class Params4bit(Deferred, bnb.nn.Params4bit):
         """`like` is an ordinary one on the meta device, quantized or not."""
         num_bytes = like.nbytes if like.bnb_quantized else (like.numel() + 1) // 2
         shape = (num_bytes // like.quant_storage.itemsize, 1)
-        weight = cls(shape, like.quant_storage, file.device, lambda: quantize(file.device).data)
+        weight = cls(shape, like.quant_storage, file.device, lambda: _on_host(quantize).data)
         vars(weight).update(vars(like), file=file, quantize=quantize, unquantized_dtype=file.dtype, bnb_quantized=True)
         return weight
 
     def load(self) -> None:
-        loaded = self.quantize(self.device)
+        loaded = _on_host(self.quantize)
         vars(loaded).update({key: value for key, value in vars(self).items() if key not in (*_OWN, "quant_state")})
         exchange(self, loaded)
 
     @property
     def quant_state(self) -> Any:
+        """The codes are dropped again, since peft takes a whole `state_dict` only to read its keys."""
         if vars(self)["quant_state"] is None:
-            self.load()
+            vars(self)["quant_state"] = _on_host(self.quantize).quant_state
         return vars(self)["quant_state"]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +74,22 @@ class Params4bit(Deferred, bnb.nn.Params4bit):
         attribute = func.__self__.__name__ if func.__name__ == "__set__" else None  # type: ignore[attr-defined]
         if attribute == "data" and args[1] is args[0]:  # as `model.to` does, if nothing changes
             return None
+        if name == "detach":
+            return Deferred(args[0].shape, args[0].dtype, args[0].device, args[0].source)
         if name not in NEEDS_NO_VALUES and attribute != "requires_grad":
             for tensor in tree_leaves((args, kwargs)):
                 if isinstance(tensor, cls):
                     tensor.load()
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+
+def _on_host(quantize: Callable[[torch.device], Any]) -> Any:
+    """It is quantized on a GPU if there is one, as without the plugin."""
+    if not torch.cuda.is_available():
+        return quantize(torch.device("cpu"))
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    return quantize(torch.device("cuda", index)).to("cpu")
 
 
 def _on_meta(file: OnDisk) -> torch.Tensor:
