@@ -65,14 +65,16 @@ def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any
         attributes["_original_forward"] = methods["_original_forward"]
         attributes["forward"] = _Autocast(*methods.values())
     if format := attributes.pop(FORMAT, None):
-        own, device = params_of(module), sharded.engine.context.device
-        parts = {name: _whole_part(sharded, own[name], device) for name in format.part_shapes}
+        parts = {name: _copy_of_part(sharded, params_of(module)[name]) for name in format.part_shapes}
         parameters = {CODES: as_params4bit(module, parts), "bias": parameters["bias"]}
     return attributes | {"_parameters": parameters}
 
 
-def _whole_part(sharded: ShardedModel, param: ManagedParam, device: torch.device) -> torch.Tensor:
-    return sharded.copy_of_whole(param, device) if isinstance(param.public, FlatShard) else param.public.detach()
+def _copy_of_part(sharded: ShardedModel, param: ManagedParam) -> torch.Tensor:
+    """A view would take its whole chunk along. An offloaded one stays on the host, since all may not fit the device."""
+    if isinstance(param.public, FlatShard):
+        return sharded.copy_of_whole(param, torch.device("cpu") if param.spec.is_paged else param.context.device)
+    return param.public.detach().clone()
 
 
 def _pickled_state(sharded: ShardedModel, module: nn.Module) -> Any:

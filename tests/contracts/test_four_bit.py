@@ -14,7 +14,7 @@ def test_a_4_bit_layer_is_known_by_its_forward_and_keeps_its_options_on_the_weig
     layer = bnb.nn.LinearNF4(64, 8, compute_dtype=torch.bfloat16)
     assert is_bnb_linear(layer)
     assert not is_bnb_linear(bnb.nn.Linear8bitLt(64, 8))
-    assert {"compute_dtype", "quant_storage", "quant_state"} <= vars(layer).keys()
+    assert {"compute_dtype", "quant_storage", "quant_state", "support_avx512bf16_for_cpu"} <= vars(layer).keys()
     options = {"quant_state", "blocksize", "compress_statistics", "quant_type", "quant_storage", "bnb_quantized"}
     assert vars(layer.weight).keys() == options | {"module"}
     assert layer.weight.to("cpu") is layer.weight  # it is quantized in place

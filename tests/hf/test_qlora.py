@@ -125,6 +125,7 @@ def test_a_postponed_model_works_before_it_is_sharded(name, tmp_path):
         with lazy_loading():
             model = JOBS[name].model().to("cpu")
         want = JOBS[name].model()
+        assert not any(vars(module).get("support_avx512bf16_for_cpu") for module in model.modules())
         assert model.get_nb_trainable_parameters() == want.get_nb_trainable_parameters()
         torch.testing.assert_close(logits(copy.deepcopy(model)), logits(want), rtol=0, atol=0)
         torch.testing.assert_close(quantized_state(model), quantized_state(want), rtol=0, atol=0)
@@ -158,8 +159,8 @@ def test_what_would_change_or_save_the_sharded_base_is_refused(tmp_path):
         trainer.train()
         with pytest.raises(ValueError, match="gather_model"):
             trainer.model.merge_adapter()
-        with pytest.raises(CheckpointError, match="Save the adapter"):
-            trainer.model.base_model.model.save_pretrained(tmp_path / "base")
+        with pytest.raises(CheckpointError, match="default options"):
+            trainer.model.get_base_model().save_pretrained(tmp_path / "base", save_original_format=False)
         before = logits(trainer.model)
         merged = trainer.model.merge_and_unload()
         assert (logits(merged) - before).norm() < 0.5 * before.norm()
@@ -177,6 +178,33 @@ def test_what_would_change_or_save_the_sharded_base_is_refused(tmp_path):
 )
 def test_other_quantization_is_refused_on_every_rank(job, phrases):
     assert_fails_everywhere(job, 2, *phrases, zero_stage=3)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner = qlora()(model)
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        return self.inner(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+
+
+def test_a_scripts_own_module_saves_the_base_as_stock_does_and_resumes(tmp_path):
+    job = FourBitJob(edit=Wrapper, args=dict(save_strategy="steps", save_steps=2))
+    _, want = train(job)
+    train(job, 2, dict(tp_degree=2), tmp_path)
+    _, got = train(job, 2, dict(pp_degree=2), tmp_path, resume=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def test_the_plugins_own_device_map_leaves_no_layer_unquantized():
+    job = FourBitJob(quantization=NF4 | dict(llm_int8_enable_fp32_cpu_offload=True))
+
+    def run():
+        with lazy_loading():
+            return sum(isinstance(module, bnb.nn.Linear4bit) for module in job.model().modules())
+
+    assert job.launch(1, run) == [7 * UNEVEN["num_hidden_layers"]]
 
 
 def test_a_saved_adapter_is_put_on_a_base_that_stays_in_its_files(tmp_path):

@@ -5,6 +5,7 @@ It is imported only once bitsandbytes is, which is optional.
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -38,11 +39,13 @@ class Params4bit(Deferred, bnb.nn.Params4bit):
         shape = (num_bytes // like.quant_storage.itemsize, 1)
         weight = cls(shape, like.quant_storage, file.device, lambda: _on_host(quantize).data)
         vars(weight).update(vars(like), file=file, quantize=quantize, unquantized_dtype=file.dtype, bnb_quantized=True)
+        if like.module is not None:  # evaluation on the host would repack the weight, and round its scales for good
+            like.module.support_avx512bf16_for_cpu = False
         return weight
 
     def load(self) -> None:
         loaded = _on_host(self.quantize)
-        vars(loaded).update({key: value for key, value in vars(self).items() if key not in (*_OWN, "quant_state")})
+        vars(loaded).update({key: value for key, value in vars(self).items() if key not in _OWN and value is not None})
         exchange(self, loaded)
 
     @property
@@ -61,7 +64,7 @@ class Params4bit(Deferred, bnb.nn.Params4bit):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         twin = type(self)(self.shape, self.dtype, self.device, self.source)
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), quant_state=copy.deepcopy(vars(self)["quant_state"]))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:

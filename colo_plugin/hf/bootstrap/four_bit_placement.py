@@ -10,6 +10,9 @@ def patch(quantizer_bnb_4bit: Any) -> None:
     update_device_map = quantizer.update_device_map
 
     def stay_on_the_host(self: Any, device_map: Any) -> Any:
-        return update_device_map(self, {"": "cpu"} if device_map is None else device_map)
+        if device_map is None:
+            device_map = {"": "cpu"}
+            self.quantization_config.llm_int8_enable_fp32_cpu_offload = False  # it leaves the host's layers unquantized
+        return update_device_map(self, device_map)
 
     quantizer.update_device_map = stay_on_the_host

@@ -24,8 +24,8 @@ from colo_plugin.comm.group import world_rank
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
+from colo_plugin.hf.models.four_bit_state import as_bitsandbytes, refuse_parts, without_four_bit
 from colo_plugin.hf.models.whole_weights import State, is_whole_here, on_the_writer, saving_group, show
-from colo_plugin.params.four_bit import SCALES
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
@@ -63,6 +63,8 @@ def save_pretrained(
     """Stands for `method`, the `save_pretrained` of the sharded model or of a part of it."""
     is_usual = not (options.get("variant") or options.get("push_to_hub")) and options.get("save_original_format", True)
     if not (_is_the_librarys(method) and is_usual):
+        if not has_adapters(model):
+            refuse_parts(dict(model.named_parameters()))
         return _call_on_whole_weights(sharded, method, args, options)
     given = inspect.signature(method).bind(*args, **options).arguments
     options = given.pop("kwargs", {}) | given
@@ -88,8 +90,6 @@ def _call_on_whole_weights(
     sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
-    if not has_adapters(sharded.root):
-        _refuse_four_bit_parts(dict(sharded.root.named_parameters()))
     if sharded.is_lent or not any(param.is_sharded for param in sharded.params):
         return method(*args, **options)
     writing = on_the_writer(sharded, saving_group(sharded), options.get("state_dict"))
@@ -129,7 +129,7 @@ def _stream(
         folder.mkdir(parents=True, exist_ok=True)
         if has_adapters(model):
             return _save_adapters(model, state, folder, options)
-        _refuse_four_bit_parts(state)
+        state = as_bitsandbytes(model, state)
         if isinstance(model, PreTrainedModel):
             _save_all_but_weights(model, folder, options)
         write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
@@ -178,17 +178,8 @@ def as_saved(model: Any, state: State) -> State:
     )
 
 
-def _refuse_four_bit_parts(state: State) -> None:
-    """Nothing else could read them."""
-    if any(name.endswith(SCALES) and tensor.dtype == torch.uint8 for name, tensor in state.items()):
-        raise CheckpointError(
-            "A sharded 4-bit base cannot be saved, and training has not changed it. Save the adapter, with the peft "
-            "model's save_pretrained. For the base too, call colo_plugin.gather_model(model) first."
-        )
-
-
 def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
-    _refuse_four_bit_parts(tensors)
+    refuse_parts(tensors)
     files: list[State] = [{}]
     size = total = 0
     for name, tensor in tensors.items():
@@ -248,6 +239,7 @@ def _read_weights(model: Any, state: State, folder: Path) -> State:
     else:
         path, files = folder / SAFE_WEIGHTS_NAME, [SAFE_WEIGHTS_NAME]
     found = {name: tensor for file in files for name, tensor in map_tensors(folder / file).items()}
+    found, state = without_four_bit(model, found), without_four_bit(model, state)
     expected = as_saved(model, state)
     if strangers := sorted(found.keys() - expected.keys() - state.keys()):
         raise CheckpointError(f"{path} is for another model: this one has no {strangers[0]}.")
@@ -293,6 +285,8 @@ def _read_adapters(model: Any, state: State, folder: Path) -> State:
 
 def whole_state_dict(sharded: ShardedModel) -> State | None:
     with sharded.gathering(saving_group(sharded)) as state:
+        if state and not has_adapters(sharded.root):
+            return _realize_all(as_bitsandbytes(sharded.root, state))
         return state and _realize_all(state)
 
 
