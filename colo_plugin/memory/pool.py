@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections import defaultdict
-from mmap import MAP_ANONYMOUS, MAP_PRIVATE, mmap
+from contextlib import suppress
 
 import torch
 
 SMALLEST_BLOCK = 2**18
+
+
+def _new_block(nbytes: int) -> mmap.mmap:
+    block = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):  # where there are huge pages, they save nearly all the page faults
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
 
 
 class BufferPool:
@@ -18,14 +26,14 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        self.free: defaultdict[int, list[mmap]] = defaultdict(list)
+        self.free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         nbytes = numel * dtype.itemsize
         if nbytes < SMALLEST_BLOCK:
             return torch.empty(numel, dtype=dtype)
         blocks = self.free[nbytes]
-        block = blocks.pop() if blocks else mmap(-1, nbytes, MAP_PRIVATE | MAP_ANONYMOUS)
+        block = blocks.pop() if blocks else _new_block(nbytes)
         tensor = torch.frombuffer(block, dtype=dtype)
         weakref.finalize(tensor.untyped_storage(), blocks.append, block).atexit = False
         return tensor

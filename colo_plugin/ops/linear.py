@@ -74,6 +74,8 @@ class LocalLinear:
             return input.new_full((*input.shape[:-1], width), filler)
         x = self.param.context.cast_input(input, self.product_dtype(input))
         bias = self.read_bias()
+        if not (torch.is_grad_enabled() or self.param.context.state.has_graph):  # generation waits for the host
+            return nn.functional.linear(x, self.matrix(x.dtype), None if bias is None else bias.to(x.dtype))
         # Autograd saves a function's tensors when it returns, and recomputation stops at the last one saved.
         # So the product comes afterwards, and a layer's last one is not repeated.
         output = _Linear.apply(x, self.param.anchor, bias, self, entry_of(input))

@@ -116,6 +116,7 @@ class Pager:
         try:
             yield
         finally:
+            self.on_period()
             self._retention = None
             self.rest()
             self.device.release_spare_buffers()
@@ -124,6 +125,7 @@ class Pager:
         if self.trace.seen:
             self.finish_cycle(GENERATION)
         if self._retention:
+            self.on_period()
             self._retention.start_token()
             if self._keep_what_fits(self._retention, 0):
                 self.device.release_spare_buffers()
@@ -262,7 +264,8 @@ class Pager:
             is_backward = is_in_autograd()
             self.collector.sample((self.activity, unit, is_backward))
             self.collector.growth = MARGIN * self.trace.growth(unit, is_backward)
-        self.on_period()
+        if self._retention is None:  # which reports once a token, since a layer of one token is so short
+            self.on_period()
 
     def _spill_ahead(self, unit: Unit) -> None:
         """Activations that the next layer would push out leave while this one runs."""
