@@ -34,9 +34,10 @@ def load(kind=AutoModelForCausalLM, **options):
     return kind.from_pretrained(base_folder().name, **options)
 
 
-def prompts(count):
+def prompts(count, teachers=()):
     rows = token_rows(count, seed=count, lengths=(3, 8))
-    return Dataset.from_list([{"prompt": " ".join(f"w{token}" for token in row["input_ids"])} for row in rows])
+    texts = Dataset.from_list([{"prompt": " ".join(f"w{token}" for token in row["input_ids"])} for row in rows])
+    return texts.add_column("teacher_id", list(teachers) * (count // len(teachers))) if teachers else texts
 
 
 def count_sevens(completions, **_):
@@ -50,6 +51,7 @@ class Case:
     lora: bool = False
     reward: Callable = count_sevens
     has_reward_model: bool = False
+    teachers: str = ""  # one letter names each, if there are several
     after: Callable = lambda trainer: None  # its result is returned beside the logs
 
     def make_trainer(self, folder, replicas, plugin):
@@ -61,7 +63,8 @@ class Case:
         extra = {} if plugin is None else {"plugins": [ColoPlugin(**{"tp_degree": 1} | plugin)]}
         torch.manual_seed(0)
         if self.trainer == "Distillation":
-            extra["teacher_model"] = load(rms_norm_eps=0.1)
+            several = {name: load(rms_norm_eps=0.1 * number) for number, name in enumerate(self.teachers, 1)}
+            extra["teacher_model"] = several or load(rms_norm_eps=0.1)
         else:
             args |= dict(num_generations=4, beta=0.1)
             extra["reward_funcs"] = [self.reward]
@@ -71,8 +74,8 @@ class Case:
         return getattr(trl, f"{self.trainer}Trainer")(
             model=load(),
             args=getattr(trl, f"{self.trainer}Config")(**args | self.args),
-            train_dataset=prompts(32),
-            eval_dataset=prompts(2),
+            train_dataset=prompts(32, self.teachers),
+            eval_dataset=prompts(2, self.teachers),
             processing_class=make_tokenizer(),
             peft_config=peft.LoraConfig(**LORA) if self.lora else None,
             **extra,
@@ -85,6 +88,7 @@ class Case:
         trainer.train()
         trainer.save_model(str(folder / "final"))
         history = trainer.state.log_history
+        assert plugin is None or history[0]["tokens_per_second"] > 0
         logs = [{key: value for key, value in row.items() if not key.endswith(UNCOMPARED)} for row in history]
         return logs, self.after(trainer)
 

@@ -35,6 +35,11 @@ def test_each_trainer_seeds_by_the_accelerators_index_and_keeps_its_vllm_in_one_
     assert "self.vllm_generation = VLLMGeneration(" in source
 
 
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_each_trainer_samples_as_it_prepares_its_inputs(kind):
+    assert "self._generate_and_score_completions(" in inspect.getsource(kind._prepare_inputs)
+
+
 @pytest.mark.parametrize("kind", [GRPOConfig, RLOOConfig])
 def test_the_generation_batch_is_derived_after_the_stock_arguments_are_set_up(kind):
     source = inspect.getsource(kind.__post_init__)

@@ -36,6 +36,7 @@ CASES = (GRPO, GRPO_LORA, RLOO, DISTILLATION)
 MORE_CASES = (
     replace(RLOO, lora=True),
     replace(DISTILLATION, lora=True),
+    replace(DISTILLATION, teachers="ab"),  # a replica skips the teachers that its rows do not name
     Case(args=dict(num_iterations=2, max_steps=4, gradient_checkpointing=False)),
     Case(args=dict(cast_lm_head_to_fp32=True)),
 )
@@ -69,6 +70,11 @@ def test_more_layouts(layout):
 @pytest.mark.parametrize("layout", ["tp", "zero3"])
 def test_more_options(layout):
     check(MORE_CASES, *LAYOUTS[layout])
+
+
+@pytest.mark.slow
+def test_the_default_precision_under_zero3():
+    check((Case(args=dict(bf16=True, max_steps=1)),), *LAYOUTS["zero3"], slack=50)
 
 
 def test_a_replica_takes_the_rewards_of_its_first_rank():

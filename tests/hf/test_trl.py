@@ -31,6 +31,7 @@ CASES = {
     "sft in bf16": dict(bf16=True),
     "dpo": {},
     "dpo with lora": {},
+    "dpo synced": dict(sync_ref_model=True, ref_model_sync_steps=1),
     "dpo precomputed": dict(precompute_ref_log_probs=True),
 }
 
@@ -153,6 +154,12 @@ def test_under_cp_each_rank_scores_its_own_tokens(case, picks_labelled, monkeypa
 @pytest.mark.parametrize("case", ["sft packed", "dpo with lora"])
 def test_packing_and_a_reference_with_its_adapters_off(case, num_ranks, plugin):
     check(case, num_ranks, plugin)
+
+
+@pytest.mark.slow
+@each_layout("tp", "pp", "zero3")
+def test_the_reference_follows_the_policy(num_ranks, plugin):
+    check("dpo synced", num_ranks, plugin)
 
 
 def test_the_default_precision_works_over_both_model_axes():

@@ -55,6 +55,8 @@ class SamplesByReplica:
 
     accelerator: Any
     args: Any
+    model: Any
+    _colo_memory: Any
 
     def get_train_dataloader(self) -> Any:
         """Only now is the planner's layout known, and another Trainer may have had these arguments since."""
@@ -71,6 +73,14 @@ class SamplesByReplica:
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._colo_sampling():
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer counts a batch's tokens from the loader's rows, which here are still prompts."""
+        inputs = super()._prepare_inputs(*args, **kwargs)  # type: ignore[misc]
+        if self.model.training and isinstance(inputs, dict):
+            parts = (inputs[key] for key in ("prompt_ids", "completion_ids") if key in inputs)
+            self._colo_memory.num_tokens += sum(part.numel() for part in parts)
+        return inputs
 
     @contextmanager
     def _colo_sampling(self) -> Iterator[None]:
