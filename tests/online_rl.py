@@ -49,6 +49,7 @@ class Case:
     trainer: str = "GRPO"
     args: dict = field(default_factory=dict)
     lora: bool = False
+    loading: dict = field(default_factory=dict)  # of the policy
     reward: Callable = count_sevens
     has_reward_model: bool = False
     teachers: str = ""  # one letter names each, if there are several
@@ -72,7 +73,7 @@ class Case:
             extra["reward_funcs"].append(load(AutoModelForSequenceClassification, num_labels=1))
             extra["reward_processing_classes"] = [None, make_tokenizer()]
         return getattr(trl, f"{self.trainer}Trainer")(
-            model=load(),
+            model=load(**self.loading),
             args=getattr(trl, f"{self.trainer}Config")(**args | self.args),
             train_dataset=prompts(32, self.teachers),
             eval_dataset=prompts(2, self.teachers),

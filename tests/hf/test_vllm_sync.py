@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from transformers import BitsAndBytesConfig
 
 from tests import vllm_stand_in
 from tests.online_rl import Case, check
@@ -57,3 +58,20 @@ def test_vllm_gets_the_stock_trainers_tensors_one_at_a_time(cases, num_ranks, pl
         torch.testing.assert_close(syncs, want[each].after[0][0], rtol=1e-4, atol=1e-5)
         assert most_lent <= (3 if each.lora else 1)  # a weight, and the two halves of its adapter
         assert all(len(theirs) == (2 if each in COLOCATE else 0) for theirs, _ in others)
+
+
+@pytest.mark.parametrize(
+    ("num_ranks", "plugin"),
+    [
+        pytest.param(2, dict(tp_degree=2), id="tp"),
+        pytest.param(2, dict(zero_stage=3), id="zero3", marks=pytest.mark.slow),
+        pytest.param(1, dict(zero_stage=0), id="one", marks=pytest.mark.slow),
+    ],
+)
+def test_a_four_bit_base_is_sent_dequantized_and_merged(num_ranks, plugin):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    qlora = case("server", lora=True, loading=dict(quantization_config=config))
+    got, want = check((qlora,), num_ranks, plugin, slack=50)  # TRL casts QLoRA's adapters to bfloat16
+    syncs, most_lent = got[qlora].after[0]
+    torch.testing.assert_close(syncs[0], want[qlora].after[0][0][0])
+    assert most_lent <= 5
