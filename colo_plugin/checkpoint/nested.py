@@ -27,9 +27,10 @@ def to_json(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         tensors[path] = value
         return {"tensor": path}
-    if type(value) in (list, tuple, dict):
-        items = value.items() if isinstance(value, dict) else value
-        return {type(value).__name__: [to_json(each, f"{path}/{index}", tensors) for index, each in enumerate(items)]}
+    for kind in (list, tuple, dict):
+        if isinstance(value, kind):  # a subclass, such as a shape, comes back as the plain kind
+            items = value.items() if isinstance(value, dict) else value
+            return {kind.__name__: [to_json(each, f"{path}/{index}", tensors) for index, each in enumerate(items)]}
     raise CheckpointError(
         f"The optimizer's state {path} is a {type(value).__name__}, and a checkpoint holds only plain tensors, "
         "numbers, text, and lists, tuples and dicts of them. Set save_only_model=True, or use another optimizer."

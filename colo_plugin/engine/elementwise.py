@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import optim
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from colo_plugin.engine.optimizer_calls import groups_of, marks_of, parts_of
-from colo_plugin.engine.optimizer_twin import make_twin
+from colo_plugin.engine.optimizer_twin import make_twin, refuse_collective
 from colo_plugin.tensor.flat_shard import whole_shape
 
 KNOWN_ELEMENTWISE = (
@@ -49,9 +50,10 @@ def _has_elements(values: Iterable[Any]) -> bool:
 class OnlyElementwise(TorchDispatchMode):
     """Records the operations on tensors other than scalars, and raises at one that is not elementwise."""
 
-    def __init__(self, optimizer: optim.Optimizer, is_strict: bool = True) -> None:
+    def __init__(self, optimizer: optim.Optimizer, is_strict: bool = True, is_trial: bool = False) -> None:
         super().__init__()
         self.is_strict = is_strict
+        self.is_trial = is_trial
         self.name = type(optimizer).__name__
         self.operations: list[tuple[Any, ...]] = []
 
@@ -64,6 +66,8 @@ class OnlyElementwise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = [*args, *kwargs.values()]
+        if self.is_trial:
+            refuse_collective(func)
         name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
         is_allowed = name in _MOVES or _is_pointwise(name) or not self.is_strict
         if is_allowed or not _has_elements(inputs):
@@ -71,9 +75,8 @@ class OnlyElementwise(TorchDispatchMode):
             if not _has_elements([*inputs, result]):
                 return result
             if is_allowed:
-                self.operations.append(
-                    (name, *(each for each in inputs if isinstance(each, int | float | torch.dtype)))
-                )
+                given = inputs if name in _MOVES else _flattened(inputs)  # their lists are shapes
+                self.operations.append((name, *(each for each in given if isinstance(each, int | float | torch.dtype))))
                 return result
         raise RuntimeError(
             f"{self.name} was elementwise in its first steps, so it was given shards, but now it calls {func}, which "
@@ -121,9 +124,12 @@ def _is_elementwise(optimizer: optim.Optimizer, parameter: torch.Tensor) -> bool
 
 def _operations(optimizer: optim.Optimizer, parameter: torch.Tensor, probe: torch.Tensor) -> list[tuple[Any, ...]]:
     twin = make_twin(optimizer, {parameter: [probe]})
-    recorder = OnlyElementwise(optimizer)
+    recorder = OnlyElementwise(optimizer, is_trial=True)
     for _ in range(_NUM_STEPS):
         probe.grad = torch.ones_like(probe)
         with recorder.watching():
             twin.step()
+    entries = (value for part in parts_of(twin) for value in part.state.get(probe, {}).values())
+    if any(_has_elements(tree_leaves(value)) for value in entries if not isinstance(value, torch.Tensor)):
+        raise RuntimeError("A checkpoint can cut anew only the tensors that are entries of the state themselves.")
     return recorder.operations

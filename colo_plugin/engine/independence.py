@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from colo_plugin.engine.optimizer_calls import Counters, groups_of, marks_of, standing_in
-from colo_plugin.engine.optimizer_twin import Probes, make_twin
+from colo_plugin.engine.optimizer_twin import Probes, make_twin, refuse_collective
 from colo_plugin.tensor.flat_shard import whole_shape
 
 _LONGEST_SIDE = 16
@@ -25,6 +25,7 @@ class _SameDraws(TorchDispatchMode):
         self.gpus = [device] if device.type == "cuda" else []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        refuse_collective(func)
         with torch.random.fork_rng(self.gpus, enabled=torch.Tag.nondeterministic_seeded in func.tags):
             return func(*args, **(kwargs or {}))
 
@@ -70,9 +71,6 @@ def _train(
     tensors = [probe for pair in probes.values() for probe in pair]
     starts = [probe.detach().clone() for probe in tensors]
     twin = make_twin(optimizer, probes, shares_state=owned is not None)
-    for group in groups_of(twin):
-        if isinstance(group.get("lr"), float):  # a warm-up starts at zero
-            group["lr"] = max(group["lr"], 0.01)
     for step, scale in enumerate(_GRADIENT_SCALES):
         for index, probe in enumerate(tensors):
             probe.grad = draw(probe.shape) * scale * (1 + 4 * ((index + step) % 2))

@@ -168,7 +168,7 @@ class OptimizerCheckpoint:
         self.sharded.follow_script()
 
     def _copy_of_others(self, held: HeldState, stepped: torch.Tensor) -> dict[str, Any]:
-        return {key: self.state.keep_other(stepped, copy.deepcopy(value)) for key, value in held.other.items()}
+        return {key: self.state.keep_other(stepped, key, value) for key, value in copy.deepcopy(held.other).items()}
 
     def _load_state(self, param_slice: ParamSlice, saved: SavedState | StockState, overrides: Overrides | None) -> None:
         param, stepped = param_slice.param, param_slice.stepped

@@ -101,7 +101,8 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
         given = dict(entries)
         if owned := self.owned.get(parameter):
             given = map_tensors_in(given, lambda value: value.whole() if isinstance(value, FlatShard) else value)
-            given = map_tensors_in(given, self._keep_whole) if owned.is_mine else {}
+            kept = given.items() if owned.is_mine else ()
+            given = {key: map_tensors_in(value, partial(self._keep_whole, key)) for key, value in kept}
         self.held[self.key_of(parameter)] = {}
         self[parameter].update(given)
 
@@ -149,10 +150,14 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
         with store.device.on_host():
             return kept.copy_(values.detach().reshape(stepped.shape))
 
-    def _keep_whole(self, value: torch.Tensor) -> torch.Tensor:
+    def _stays_on_host(self, key: str, value: torch.Tensor) -> bool:
+        """As in torch's `load_state_dict`, which puts any other scalar beside its parameter."""
+        return key == "step" and not value.dim() and not self.held.counters_follow
+
+    def _keep_whole(self, key: str, value: torch.Tensor) -> torch.Tensor:
         device = self.store.device
         if not value.dim():
-            return value.to(device.torch_device if self.held.counters_follow else "cpu", copy=True)
+            return value.to("cpu" if self._stays_on_host(key, value) else device.torch_device, copy=True)
         if not is_movable(value):
             return value
         place = Place.HOST if self.store.offloads else Place.DEVICE
@@ -160,12 +165,13 @@ class StateByParameter(MutableMapping[torch.Tensor, Any]):
         with device.on_host():
             return kept.copy_(value.detach())
 
-    def keep_other(self, stepped: torch.Tensor, value: Any) -> Any:
+    def keep_other(self, stepped: torch.Tensor, key: str, value: Any) -> Any:
         """A step count or the like."""
         if not isinstance(value, torch.Tensor):
-            return map_tensors_in(value, partial(self.keep_other, stepped))
-        follows = value.dim() or self.held.counters_follow
-        return value.to(stepped.device if follows else "cpu")
+            return map_tensors_in(value, partial(self.keep_other, stepped, key))
+        # An offloaded slice may move, and a scalar on the host suits it in either place.
+        suits_both = self.store.offloads and not value.dim() and not self.held.counters_follow
+        return value.to("cpu" if suits_both or self._stays_on_host(key, value) else stepped.device)
 
 
 class _Entries(MutableMapping[str, Any]):
@@ -193,7 +199,7 @@ class _Entries(MutableMapping[str, Any]):
         self.state.store.device.finish_background()
         param, stepped = self.slice.param, self.slice.stepped
         if key == "step" or not isinstance(value, torch.Tensor) or whole_shape(value) != param.spec.shape:
-            self.held[key] = self.state.keep_other(stepped, value)
+            self.held[key] = self.state.keep_other(stepped, key, value)
         elif is_sliced(param) or isinstance(value, FlatShard) or value.dtype != stepped.dtype:
             self.held[key] = self.state.keep(self.slice, elements_for(self.share, value.detach()))
         else:

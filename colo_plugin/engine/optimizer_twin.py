@@ -13,11 +13,19 @@ import torch
 from torch.optim import Optimizer
 
 from colo_plugin.engine.optimizer_calls import groups_of, parts_of
+from colo_plugin.params.public import PublicParameter
 from colo_plugin.tensor.flat_shard import whole_shape
 
 Probes = Mapping[torch.Tensor, Sequence[torch.Tensor]]  # what the twin has in each parameter's place
 _CONTAINERS = (list, tuple, set, frozenset, dict, defaultdict, OrderedDict)
 _PATCHED = ("step", "train", "eval")  # on the instance, where they lead to the real optimizer
+_LEAST_LR = 0.01  # a warm-up starts at zero, which would hide every term that it multiplies
+
+
+def refuse_collective(operation: Any) -> None:
+    """In a trial all ranks have the same tensors, but in a real step each has its own."""
+    if "c10d" in operation.namespace:
+        raise RuntimeError("it communicates with other ranks in its step")
 
 
 def make_twin(optimizer: Optimizer, probes: Probes, shares_state: bool = False) -> Optimizer:
@@ -42,7 +50,7 @@ def make_twin(optimizer: Optimizer, probes: Probes, shares_state: bool = False) 
             if "_hooks" in name:
                 attributes[name] = OrderedDict()
             elif name not in ("state", *_PATCHED) and not _refers_to(value, real, twins):
-                attributes[name] = _copied(value, twins)
+                attributes[name] = _copied(value, twins, copies_objects=True)
     twin = twins[id(optimizer)]
     if callable(train := getattr(twin, "train", None)):
         train()
@@ -50,11 +58,13 @@ def make_twin(optimizer: Optimizer, probes: Probes, shares_state: bool = False) 
 
 
 def _twin_group(group: dict[str, Any], probes: Probes) -> dict[str, Any]:
-    twin = {key: _copied(value, {}) for key, value in group.items() if key != "params"}
+    twin = {key: _copied(value, {}, copies_objects=True) for key, value in group.items() if key != "params"}
     twin["params"] = [probe for parameter in group["params"] for probe in probes.get(parameter, ())]
     if "param_names" in group:
         named = zip(group["param_names"], group["params"], strict=True)
         twin["param_names"] = [name for name, parameter in named for _ in probes.get(parameter, ())]
+    if isinstance(lr := group.get("lr"), int | float | torch.Tensor) and lr < _LEAST_LR:
+        twin["lr"] = torch.full_like(lr, _LEAST_LR) if isinstance(lr, torch.Tensor) else _LEAST_LR
     # These choose kernels, by the device.
     return twin | {key: False for key in ("fused", "foreach", "capturable") if key in group}
 
@@ -81,20 +91,34 @@ def _refers_to(value: Any, parameters: set[int], twins: dict[int, Any]) -> bool:
     return isinstance(value, torch.nn.Module) or (value if type(value) is int else id(value)) in parameters
 
 
-def _copied(value: Any, twins: dict[int, Any]) -> Any:
-    """Deep for containers, tensors and generators. Other objects may be large or unique, and are shared."""
+def _copied(value: Any, twins: dict[int, Any], copies_objects: bool = False) -> Any:
+    """Deep for containers, tensors and generators."""
     if id(value) in twins:
         return twins[id(value)]
     if isinstance(value, MethodType) and id(value.__self__) in twins:
         return MethodType(value.__func__, twins[id(value.__self__)])
+    if isinstance(value, PublicParameter):  # a helper may list the model's weights
+        return value
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if isinstance(value, random.Random | torch.Generator):
         return copy.deepcopy(value)
     if type(value) not in _CONTAINERS:
-        return value
+        return _copied_object(value, twins) if copies_objects else value
     if isinstance(value, dict):
         result = copy.copy(value)
-        result.update({key: _copied(each, twins) for key, each in value.items()})
+        result.update({key: _copied(each, twins, copies_objects) for key, each in value.items()})
         return result
-    return type(value)(_copied(each, twins) for each in value)
+    return type(value)(_copied(each, twins, copies_objects) for each in value)
+
+
+def _copied_object(value: Any, twins: dict[int, Any]) -> Any:
+    """A helper that a step may advance, such as a schedule. Objects inside it may be large, and are shared."""
+    try:
+        twin = copy.copy(value)
+    except (TypeError, copy.Error):  # it is unique, as a lock or a process group is
+        return value
+    if twin is not value and hasattr(twin, "__dict__"):
+        twins[id(value)] = twin
+        vars(twin).update({name: _copied(each, twins) for name, each in vars(value).items()})
+    return twin

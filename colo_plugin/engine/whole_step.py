@@ -80,7 +80,9 @@ class WholeStep:
         self._extents: dict[ManagedParam, dict[int, Extent]] = {}  # by rank
 
     def add(self, params: Sequence[ManagedParam]) -> None:
-        """Every rank adds the same ones. It does not communicate."""
+        """Every rank adds the same ones."""
+        if params and not self.params:  # the ranks must form the same rounds, whatever their devices
+            self.owners.round_size = -self.world.all_reduce_max([-self.owners.round_size], "the optimizer's rounds")[0]
         for param in sorted(params, key=lambda param: -param.spec.shape.numel()):
             copies = self.owners.add(param.spec)
             ownership = next((each for each in copies if world_rank() in each.ranks), copies[0])

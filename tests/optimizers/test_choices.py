@@ -11,6 +11,7 @@ from torch import nn
 from transformers.training_args import OptimizerNames
 
 from colo_plugin.checkpoint.extent import Extent
+from colo_plugin.checkpoint.nested import from_json, to_json
 from colo_plugin.comm.dims import ZERO, ParallelDims
 from colo_plugin.engine.elementwise import elementwise_among
 from colo_plugin.engine.independence import why_not_independent
@@ -73,6 +74,64 @@ def test_an_optimizer_that_looks_across_parameters_is_found(make, reason):
     found = why_not_independent(optimizer, params, CPU)
     assert reason in found if reason else found is None
     assert not optimizer.param_groups[0].get("count")
+
+
+class Stepping(torch.optim.Optimizer):
+    def __init__(self, params, update, lr=0.1):
+        super().__init__(params, dict(lr=lr))
+        self.update = update
+        self.clock = SimpleNamespace(count=0)
+
+    @torch.no_grad()
+    def step(self):
+        self.clock.count += 1
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                self.update(parameter, self.state[parameter], group["lr"])
+
+
+def test_a_warm_up_does_not_hide_an_update_that_depends_on_the_shape():
+    params = parameters()
+    optimizer = Stepping(params, lambda p, state, lr: p.mul_(1 - lr * (p.dim() > 1)).sub_(p.grad), lr=0.0)
+    assert elementwise_among(optimizer, params) == {params[1]}
+
+
+def test_trials_do_not_advance_the_optimizers_helpers():
+    params = parameters()
+    optimizer = Stepping(params, lambda p, state, lr: p.sub_(p.grad, alpha=lr))
+    assert elementwise_among(optimizer, params) == set(params)
+    assert why_not_independent(optimizer, params, CPU) is None
+    assert optimizer.clock.count == 0
+
+
+def test_state_inside_a_list_goes_to_owners():
+    def update(parameter, state, lr):
+        (momentum,) = state.setdefault("momenta", [torch.zeros_like(parameter)])
+        parameter.sub_(momentum.add_(parameter.grad), alpha=lr)
+
+    params = parameters()
+    optimizer = Stepping(params, update)
+    assert not elementwise_among(optimizer, params)
+    assert why_not_independent(optimizer, params, CPU) is None
+
+
+def test_an_optimizer_that_communicates_is_found():
+    def update(parameter, state, lr):
+        torch.distributed.all_reduce(parameter.grad)
+        parameter.sub_(parameter.grad, alpha=lr)
+
+    def run():
+        torch.distributed.init_process_group("gloo")
+        params = parameters()
+        optimizer = Stepping(params, update)
+        assert not elementwise_among(optimizer, params)
+        return why_not_independent(optimizer, params, CPU)
+
+    assert all("communicates" in reason for reason in on_ranks(2, run))
+
+
+def test_a_shape_in_the_state_is_saved():
+    assert from_json(to_json({"shape": torch.Size([2, 3])}, "w", {}), None) == {"shape": (2, 3)}
 
 
 def test_the_planner_splits_weights_only_under_optimizers_that_it_knows():
