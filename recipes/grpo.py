@@ -79,6 +79,7 @@ def main() -> None:
                 train_dataset=as_questions(splits.train, tokenizer, data_args.max_length),
                 eval_dataset=as_questions(splits.eval, tokenizer, data_args.max_length),
                 processing_class=tokenizer,
+                optimizers=(recipe.chosen_optimizer(model, model_args, args), None),
                 plugins=[ColoPlugin()],  # the layout comes from the launch file, or else from the planner
             )
 

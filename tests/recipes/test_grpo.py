@@ -1,5 +1,6 @@
 """recipes/grpo.py on a tiny local model."""
 
+import json
 import re
 import runpy
 
@@ -44,3 +45,10 @@ def test_answers_without_a_number_get_a_message(tiny, tmp_path):  # noqa: F811
     (tmp_path / "rows.csv").write_text("question,answer\n" + "Which colour?,Blue\n" * 8)
     status, _ = run("grpo", tiny, f"{SHORT} --output_dir {tmp_path / 'out'} --data {tmp_path / 'rows.csv'}")
     assert "an answer with a number" in status
+
+
+def test_the_muon_flag_chooses_the_optimizer(tiny, tmp_path):  # noqa: F811
+    status, _ = run("grpo", tiny, f"{SHORT} --muon --save_steps 2 --output_dir {tmp_path}", 2, zero_stage=3)
+    assert status == 0
+    saved = json.loads((tmp_path / "checkpoint-2/colo_optimizer.json").read_text())["parameters"]
+    assert "momentum_buffer" in saved["model.layers.0.mlp.up_proj.weight"]["owned"]["state"]
