@@ -71,10 +71,15 @@ def _plain_attributes(sharded: ShardedModel, module: nn.Module) -> dict[str, Any
 
 
 def _copy_of_part(sharded: ShardedModel, param: ManagedParam) -> torch.Tensor:
-    """A view would take its whole chunk along. An offloaded one stays on the host, since all may not fit the device."""
+    """A view would take its whole chunk along."""
     if isinstance(param.public, FlatShard):
-        return sharded.copy_of_whole(param, torch.device("cpu") if param.spec.is_paged else param.context.device)
+        return sharded.copy_of_whole(param, _device_with_room(param))
     return param.public.detach().clone()
+
+
+def _device_with_room(param: ManagedParam) -> torch.device:
+    """For copies that are all kept at once, as pickle's are. An offloaded model's would not fit on the device."""
+    return torch.device("cpu") if param.spec.is_paged else param.context.device
 
 
 def _pickled_state(sharded: ShardedModel, module: nn.Module) -> Any:
@@ -99,6 +104,4 @@ def _copy_parameter(sharded: ShardedModel, param: ManagedParam, memo: dict[int, 
 
 
 def _reduce_parameter(sharded: ShardedModel, param: ManagedParam, protocol: int) -> Any:
-    """pickle keeps every copy until it is done, and an offloaded model's would not fit on the device."""
-    device = torch.device("cpu") if param.spec.is_paged else param.context.device
-    return _plain_parameter(sharded, param, device).__reduce_ex__(protocol)
+    return _plain_parameter(sharded, param, _device_with_room(param)).__reduce_ex__(protocol)

@@ -90,12 +90,13 @@ def elementwise_among(optimizer: optim.Optimizer, parameters: Sequence[torch.Ten
         return set(parameters)
     group_of = {parameter: id(group) for group in groups_of(optimizer) for parameter in group["params"]}
     parts = parts_of(optimizer)
+    names = _names_in_groups(optimizer)
     verdicts: dict[Hashable, bool] = {}
     found = set()
     for parameter in parameters:
         states = (part.state.get(parameter, {}) for part in parts)
         flags = [(key, value) for state in states for key, value in state.items() if isinstance(value, bool | str)]
-        name = _name_in_group(optimizer, parameter)
+        name = names.get(parameter)
         kind = (group_of[parameter], name, whole_shape(parameter), *marks_of(parameter).items(), *flags)
         if kind not in verdicts:
             verdicts[kind] = _is_elementwise(optimizer, parameter)
@@ -104,10 +105,10 @@ def elementwise_among(optimizer: optim.Optimizer, parameters: Sequence[torch.Ten
     return found
 
 
-def _name_in_group(optimizer: optim.Optimizer, parameter: torch.Tensor) -> str | None:
+def _names_in_groups(optimizer: optim.Optimizer) -> dict[torch.Tensor, str]:
     """An optimizer that was given names may choose its rule by them."""
     named = (zip(group.get("param_names", ()), group["params"], strict=False) for group in optimizer.param_groups)
-    return next((name for pairs in named for name, each in pairs if each is parameter), None)
+    return {parameter: name for pairs in named for name, parameter in pairs}
 
 
 def _is_elementwise(optimizer: optim.Optimizer, parameter: torch.Tensor) -> bool:

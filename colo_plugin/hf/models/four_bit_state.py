@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from colo_plugin.checkpoint.files import CheckpointError
+from colo_plugin.hf.models.whole_weights import State
 from colo_plugin.params.four_bit import CODES, FORMAT, SCALES
 from colo_plugin.params.four_bit_parts import quant_state_of
 from colo_plugin.tensor.deferred import realize
-
-State = dict[str, torch.Tensor]
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
