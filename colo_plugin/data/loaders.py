@@ -2,20 +2,20 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from .arguments import DataArguments
-from .encoder import IGNORED, Encoder, Tokens
+from .encoder import IGNORED, Encoder
 from .examples import Example, read_examples
-from .report import DataError, Dropped, Report
+from .report import DataError, Report
+from .rows import Kind, encode_rows
 from .sample import sample_records
 from .sources import read_source
 from .splits import Splits
 
-Kind = Literal["supervised", "packed", "preferences"]
 _IDS = pa.list_(pa.int32())
 _BATCH_ROWS, _BATCH_CHARS = 1024, 1 << 20
 
@@ -57,25 +57,11 @@ def _table(
     parts, forms = [], set()
     for batch in _batches(examples):
         rows = []
-        for example, result in zip(batch, encoder.encode(batch), strict=True):
-            try:
-                if isinstance(result, Dropped):
-                    raise result
-                row = _token_columns(result, example.where, args.max_length, report, kind)
-            except Dropped as cause:
-                report.add(f"dropped, {cause}", example.where)
-                continue
-            if example.is_chat and encoder.chat.template:
-                report.add("conversations written as 'User:' and 'Assistant:', for lack of a template", example.where)
-            elif not example.is_chat and example.prompt and encoder.tokenizer.chat_template:
-                report.add("rows that do not use the chat template (pass --as_chat to use it)", example.where)
-            if kind == "packed":
-                report.add("documents packed", example.where)
+        for where, row in encode_rows(batch, encoder, report, kind):
             if preferences:
-                row |= _preference_columns(example, encoder)
                 forms.add(type(row["prompt"]))
                 if len(forms) > 1:
-                    raise DataError(f"{example.where}: text rows and conversations are mixed. Pass --as_chat.")
+                    raise DataError(f"{where}: text rows and conversations are mixed. Pass --as_chat.")
             rows.append(row)
         if rows:
             types = {name: _IDS if name.endswith(("ids", "labels")) else None for name in rows[0]}
@@ -95,34 +81,6 @@ def _batches(examples: Iterator[Example]) -> Iterator[list[Example]]:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _token_columns(sequences: list[Tokens], where: str, max_length: int, report: Report, kind: Kind) -> dict[str, Any]:
-    if kind == "packed":
-        return {"input_ids": sequences[0][0], "labels": sequences[0][1]}
-    row: dict[str, Any] = {}
-    for prefix, (ids, labels) in zip(("", "rejected_"), sequences, strict=False):
-        # Nothing predicts the first token.
-        if max(labels[1:max_length], default=IGNORED) == IGNORED:
-            cut = len(ids) > max_length
-            raise Dropped(f"the prompt fills --max_length {max_length}" if cut else "no answer to learn")
-        row |= {f"{prefix}input_ids": ids[:max_length], f"{prefix}labels": labels[:max_length]}
-    if any(len(ids) > max_length for ids, _ in sequences):
-        report.add(f"truncated to --max_length {max_length}", where)
-    return row
-
-
-def _preference_columns(example: Example, encoder: Encoder) -> dict[str, Any]:
-    prompt, answers = example.prompt, example.answers
-    if example.is_chat and not encoder.chat.template:
-        prompt, *answers = ([{key: m[key] for key in ("role", "content")} for m in ms] for ms in (prompt, *answers))
-    else:
-        if example.is_chat:
-            prompt = encoder.chat.render(prompt, example, prompting=True)
-            answers = [encoder.chat.render(example.prompt + a, example)[len(prompt) :].rstrip() for a in answers]
-        # The trainer tokenizes text with special tokens, which would double a start token in the prompt.
-        prompt = prompt.removeprefix(encoder.tokenizer.decode(encoder.start))
-    return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}
 
 
 def _hold_out(table: pa.Table, args: DataArguments) -> tuple[pa.Table, pa.Table]:
