@@ -37,6 +37,13 @@ class Example:
     def is_chat(self) -> bool:
         return isinstance(self.prompt, list)
 
+    @property
+    def size(self) -> int:
+        """A rough count of characters or tokens, for bounding batches."""
+        if not self.is_chat:
+            return len(self.prompt) + sum(map(len, self.answers))
+        return sum(len(turn["content"]) + 16 for turns in (self.prompt, *self.answers) for turn in turns)
+
 
 def read_examples(
     records: Iterator[Record], args: DataArguments, report: Report, preferences: bool
