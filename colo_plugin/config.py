@@ -28,11 +28,11 @@ def refuse(problems: Iterable[str]) -> None:
 
 
 def parse_bytes(value: object) -> int:
-    """Read 1024, "24GiB" or "1.5 GB" as a positive number of bytes."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?)b|b)?", str(value).strip().lower())
+    """Read 1024, "24GiB" or "1.5 GB" as a positive number of bytes. "80G" is 80 GiB, as in Slurm and Docker."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?b?)|b)?", str(value).strip().lower())
     if match:
-        number, prefix, is_binary = match.groups()
-        unit = (1024 if is_binary else 1000) ** (_PREFIXES.index(prefix) + 1) if prefix else 1
+        number, prefix, suffix = match.groups()
+        unit = (1000 if suffix == "b" else 1024) ** (_PREFIXES.index(prefix) + 1) if prefix else 1
         if 1 <= (size := float(number) * unit) < 2**63:
             return int(size)
     raise ValueError(f"{value!r} is not a size. Give bytes, or text such as '24GiB' or '500MB'.")

@@ -5,13 +5,14 @@ from colo_plugin.config import Settings, parse_bytes, read_settings
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [(1024, 1024), ("24GiB", 24 * 2**30), (" 1.5 gb", 1_500_000_000), (4e6, 4_000_000)]
+    ("text", "size"),
+    [(1024, 1024), (" 1.5 gb", 1_500_000_000), (4e6, 4_000_000), ("80G", 80 * 2**30), ("80GiB", 80 * 2**30)],
 )
 def test_sizes_are_read_as_people_write_them(text, size):
     assert parse_bytes(text) == size
 
 
-@pytest.mark.parametrize("text", ["24G", "1,5GB", -1, 0, True, "lots", "1e999", "1e30", float("inf")])
+@pytest.mark.parametrize("text", ["24iB", "1,5GB", -1, 0, True, "lots", "1e999", "1e30", float("inf")])
 def test_an_unclear_size_is_rejected(text):
     with pytest.raises(ValueError, match="24GiB"):
         parse_bytes(text)
