@@ -9,6 +9,6 @@ machine_rank: 0
 main_process_ip: 127.0.0.1  # slurm.sh replaces it
 main_process_port: 29500
 colo:
-  tp_degree: 8  # one machine
+  tp_degree: 8  # the GPUs of one machine
   pp_degree: 4  # one stage on each machine
   sequence_parallel: true

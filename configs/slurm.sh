@@ -13,7 +13,7 @@ config=${1:?Give a launch file, then a script and its arguments.}
 shift
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
-# One launcher a machine starts that machine's ranks. The inner shell reads the machine's own number.
+# srun starts one launcher on each machine. The inner shell expands SLURM_NODEID there, not here.
 srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
   --config "$config" \
   --num_machines "$SLURM_JOB_NUM_NODES" \

@@ -12,4 +12,4 @@ main_process_port: 29500
 colo:
   tp_degree: 4   # within a machine, where the links are fast
   pp_degree: 2   # one stage on each machine, so that little crosses the network
-  zero_stage: 1  # over the two replicas
+  zero_stage: 1  # over the two data-parallel replicas
