@@ -17,7 +17,13 @@ BLOCK_SIZE = 256
 Overrides = dict[torch.Tensor, dict[str, Any]]
 
 
-def is_bnb(optimizer: torch.optim.Optimizer) -> bool:
+def is_shipped_by_bnb(kind: type) -> bool:
+    """Its step is known to treat each parameter by itself. A user's subclass may not, and has to be tried."""
+    return kind.__module__.startswith("bitsandbytes.")
+
+
+def derives_from_bnb(optimizer: torch.optim.Optimizer) -> bool:
+    """It has bitsandbytes' overrides and blockwise state, as a user's subclass does too."""
     return any(kind.__module__ == "bitsandbytes.optim.optimizer" for kind in type(optimizer).__mro__)
 
 

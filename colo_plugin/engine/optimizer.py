@@ -13,7 +13,7 @@ import torch
 from colo_plugin.checkpoint.nested import map_tensors_in
 from colo_plugin.comm.group import world_rank
 from colo_plugin.config import refuse
-from colo_plugin.engine.bnb_optimizers import is_bnb, overrides_of, overriding
+from colo_plugin.engine.bnb_optimizers import derives_from_bnb, is_shipped_by_bnb, overrides_of, overriding
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE, OnlyElementwise, elementwise_among
 from colo_plugin.engine.engine import Engine
 from colo_plugin.engine.gradient_views import slice_share
@@ -89,7 +89,7 @@ class ShardedOptimizer:
         optimizer = self.optimizer
         if not (self.is_split or self.store.offloads):
             return set()
-        if type(optimizer).__module__.startswith("bitsandbytes."):  # blockwise, and on a GPU its kernels are its own
+        if is_shipped_by_bnb(type(optimizer)):  # blockwise, and on a GPU its kernels are its own
             return set(parameters)
         # Only their owners have the state of these, so the ranks could disagree if they tried them again.
         settled = optimizer.state.owned if isinstance(optimizer.state, StateByParameter) else {}
@@ -174,7 +174,7 @@ class ShardedOptimizer:
 
     def _update(self, slices: list[ParamSlice], grads: dict[ManagedParam, torch.Tensor]) -> None:
         optimizer = self.optimizer
-        overrides = [(part, overrides_of(part)) for part in parts_of(optimizer) if is_bnb(part)]
+        overrides = [(part, overrides_of(part)) for part in parts_of(optimizer) if derives_from_bnb(part)]
         counters = Counters(optimizer) if self.state.owned else None
 
         def call(stand_ins: StandIns) -> None:

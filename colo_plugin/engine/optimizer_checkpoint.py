@@ -23,7 +23,7 @@ from colo_plugin.checkpoint.optimizer_state import (
     save_optimizer_state,
 )
 from colo_plugin.comm.group import Group, world_rank
-from colo_plugin.engine.bnb_optimizers import Overrides, is_bnb, join_pieces, overrides_of
+from colo_plugin.engine.bnb_optimizers import Overrides, derives_from_bnb, join_pieces, overrides_of
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.optimizer import ShardedOptimizer
 from colo_plugin.engine.whole_step import extent_of
@@ -117,7 +117,7 @@ class OptimizerCheckpoint:
                     key: tuple(value) if isinstance(value, list) else value
                     for key, value in options.items() if key not in _LOCAL_OPTIONS
                 })  # fmt: skip
-            overrides = overrides_of(self.optimizer) if is_bnb(self.optimizer) else None
+            overrides = overrides_of(self.optimizer) if derives_from_bnb(self.optimizer) else None
             for param_slice in self.sharded.slices():
                 self._load_state(param_slice, saved, overrides)
             for name, other in self._others().items():

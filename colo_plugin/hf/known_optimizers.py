@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.optimization import Adafactor
 
+from colo_plugin.engine.bnb_optimizers import is_shipped_by_bnb
 from colo_plugin.engine.elementwise import KNOWN_ELEMENTWISE
 from colo_plugin.engine.muon import MuonWithAdamW
 
@@ -20,4 +21,4 @@ def is_known_to_shard(trainer: Any) -> bool:
     if custom is None:
         return trainer.args.optim in _NAMES or trainer.args.optim.startswith(_FAMILIES)
     kind = custom if isinstance(custom, type) else type(custom)
-    return kind in _CLASSES or kind.__module__.startswith("bitsandbytes.")
+    return kind in _CLASSES or is_shipped_by_bnb(kind)
