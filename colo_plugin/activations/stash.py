@@ -40,7 +40,7 @@ class Saved:
 
 
 class Stash:
-    """Holds what backward needs of all the models of a job.
+    """Holds the offloaded activations of all the models of a job.
 
     Every copy is ordered through the compute stream: it starts behind that stream's work, and that stream waits for it
     before either side is let go. So a block of either memory may be reused as soon as nothing refers to it.

@@ -75,7 +75,7 @@ def _start_to_tokens(x: torch.Tensor, route: Route, group: TokenGroup) -> InFlig
 def _exchange(
     to_heads: bool, routes: Sequence[Route], group: TokenGroup, tensors: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    group.meet(f"{'entering' if to_heads else 'leaving'} attention over {sum(routes[0].sizes)} tokens")
+    group.barrier(f"{'entering' if to_heads else 'leaving'} attention over {sum(routes[0].sizes)} tokens")
     start = _start_to_heads if to_heads else _start_to_tokens
     in_flight = [start(x, route, group) for x, route in zip(tensors, routes, strict=True)]
     return tuple(finish() for finish in in_flight)

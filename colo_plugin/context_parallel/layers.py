@@ -25,14 +25,14 @@ logger = logging.getLogger("colo_plugin")
 
 
 def split_rows(
-    structure: ModelStructure, cp: Group, meet: Callable[[str], None], context: PassContext, patches: Patches
+    structure: ModelStructure, cp: Group, barrier: Callable[[str], None], context: PassContext, patches: Patches
 ) -> None:
     """Call it after the probes, which run on whole rows."""
     if cp.size == 1:
         return
     if not structure.text_stacks and context.tokens is None and not world_rank():
         logger.warning(f"[colo] {type(structure.root).__name__} has no list of layers, so cp_degree may split nothing.")
-    group = context.tokens = context.tokens or TokenGroup(cp, meet, context.device)
+    group = context.tokens = context.tokens or TokenGroup(cp, barrier, context.device)
     for table in structure.embeddings:
         wrap_forward(table, Slot.CONTEXT_PARALLEL, partial(_look_up, context, group), patches)
     layers = list(itertools.chain(*structure.text_stacks.values()))

@@ -1,4 +1,4 @@
-"""Attention on split tokens: an all-to-all gives each rank whole rows of some heads, and another brings them back."""
+"""Ulysses attention: an all-to-all gives each rank the full sequence for some heads, and a second one undoes it."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _on_own_heads(
         (queries,) = to_heads([query.local], [route], group)
         _, keys, values = heads_of([queries, *(shared(whole_of(x), group) for x in (key, value))], own)
     has_dropout = bool(attention.options.get("dropout"))
-    with group.drawing_apart() if has_dropout else nullcontext():
+    with group.forked_rng() if has_dropout else nullcontext():
         if own.queries:
             output = attention.run([queries, keys, values], own, query.shape[1]).transpose(1, 2)
         else:

@@ -269,7 +269,7 @@ class Engine:
     def run_pipeline(self, loss_of: Callable[[int], torch.Tensor], signatures: Sequence[Hashable]) -> torch.Tensor:
         """Run every microbatch forward and backward. Every rank gets the sum of their losses."""
         self.mesh.replica.require_all("a training step of the pipeline")
-        self.gradients.reopen()  # it may take every stage, and they cannot meet inside the schedule
+        self.gradients.reopen()  # it may be a collective over the stages, which the schedule cannot hold
         self.buffers.before_forward()
         hooks, total = self.gradients.hooks, torch.zeros((), device=self.context.device)
         if not hooks.begin(self.gradients.params):

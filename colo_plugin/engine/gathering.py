@@ -1,4 +1,4 @@
-"""Lends a script whole, plain parameters for the length of a block, and keeps what it does to them."""
+"""`gathered`: all-gathers parameters into plain tensors for a `with` block, and writes edits back to the shards."""
 
 from __future__ import annotations
 

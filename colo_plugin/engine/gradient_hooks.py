@@ -56,7 +56,7 @@ class GradientHooks:
     def _meet(self, of_experts: bool) -> None:
         """A peer may first have a gradient to evict."""
         if of_experts or self.mesh.cp.size > 1:
-            self.store.meet("ep" if of_experts else "cp", "run the hooks on parameters")
+            self.store.barrier("ep" if of_experts else "cp", "run the hooks on parameters")
 
     def _place(self, param: ManagedParam) -> torch.device:
         """Where a whole gradient waits. A layout that keeps none on the device has no room for it there."""
@@ -80,7 +80,7 @@ class GradientHooks:
         if experts := [param for param in hooked if param.spec.experts]:
             self._deliver_all(experts, of_experts=True)
         if self.store.context.state.is_last_backward:
-            self.flush()
+            self.add_accumulated()
 
     def _deliver_all(self, hooked: Sequence[ManagedParam], of_experts: bool) -> None:
         replica = self._sharers(of_experts)
@@ -157,8 +157,8 @@ class GradientHooks:
     def holds(self, param: ManagedParam) -> bool:
         return param in self._accumulated
 
-    def flush(self) -> None:
-        """Before the gradients are reduced."""
+    def add_accumulated(self) -> None:
+        """Adds the gradients that were set aside for hooks to their buffers, before those are reduced."""
         accumulated, self._accumulated = self._accumulated, {}
         for param, grad in accumulated.items():
             self._add(param, grad)

@@ -87,7 +87,7 @@ class Gradients:
         store = self.store
         with store.device.computing():
             store.context.run_overlapped()
-            self.hooks.flush()
+            self.hooks.add_accumulated()
             mine = [param in store.touched for param in self.params]
             mine.append(may_have_edits(self.params))
             mine.append(any(param.post_accumulate_hooks for param in self.params))

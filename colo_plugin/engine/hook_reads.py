@@ -74,17 +74,17 @@ def _serve(params: list[ManagedParam], store: ParamStore, wanted: ManagedParam |
     group = mesh.group(*STAGE_PEERS) if mesh.ep.size > 1 else mesh.tp
     mine = params.index(wanted) if wanted else -1
 
-    def meet() -> None:
+    def barrier() -> None:
         if mesh.ep.size > 1:
-            store.meet("ep", f"agree on {about}")
+            store.barrier("ep", f"agree on {about}")
 
     while True:
-        meet()
+        barrier()
         if (number := group.all_reduce_max([mine], about)[0]) < 0:
             return None
         param = params[number]
         local = param.local()
-        meet()
+        barrier()
         whole = transfer(local, param.layout, param.layout.replicated(), group if param.spec.experts else mesh.tp)
         if number == mine:
             return whole

@@ -1,4 +1,4 @@
-"""A copy of the user's optimizer over made-up tensors, to learn what it does without touching the real one."""
+"""A copy of the user's optimizer over dummy tensors, to test its behaviour without touching the real one."""
 
 from __future__ import annotations
 

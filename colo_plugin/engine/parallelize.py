@@ -20,7 +20,7 @@ from colo_plugin.engine.guards import guard
 from colo_plugin.engine.hook_reads import show_weights_to_hooks
 from colo_plugin.engine.model import ShardedModel, move_buffers
 from colo_plugin.engine.replicas import make_replicas_equal
-from colo_plugin.expert_parallel.layers import share_out_experts
+from colo_plugin.expert_parallel.layers import distribute_experts
 from colo_plugin.expert_parallel.plan import expert_problems
 from colo_plugin.ops.embedding import reader_of
 from colo_plugin.ops.fused.install import Fusions, start_kernels
@@ -64,7 +64,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     units = _store_weights(plan, params, engine)
     structure.before_sharding(patches)
     load = engine.statistics.expert_load
-    share_out_experts(structure, mesh.ep, partial(engine.store.meet, "ep"), context, load, patches)
+    distribute_experts(structure, mesh.ep, partial(engine.store.barrier, "ep"), context, load, patches)
     split = SplitLayers(plan.tensor_parallel, linears, context, patches)
     regions = split.regions
     if units or mesh.dims.size(*GRADIENT) > 1:
@@ -85,7 +85,7 @@ def parallelize(structure: ModelStructure, engine: Engine) -> ShardedModel:
     if engine.settings.sequence_parallel and mesh.tp.size > 1:
         sequences.install(_probe_sequences(plan, regions, engine, prober), patches)
     watch_hooks(structure, split, verdict.partial, sequences, patches)
-    split_rows(structure, mesh.cp, partial(engine.store.meet, "cp"), context, patches)
+    split_rows(structure, mesh.cp, partial(engine.store.barrier, "cp"), context, patches)
     offload_activations(structure, engine, patches)
     fusions.apply(prober, is_watched, patches)
     ModelCompiler(structure, partial(Substitutes, linears, split, sequences, context), context, patches).install()

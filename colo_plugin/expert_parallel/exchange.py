@@ -13,7 +13,7 @@ from colo_plugin.comm.group import Group, Pending
 
 @dataclass(frozen=True)
 class Exchange:
-    """Sends each rank its stretch of some tensors. Their gradients go back the same way."""
+    """Sends each rank its range of rows of some tensors. Their gradients go back the same way."""
 
     group: Group
     send_sizes: Sequence[int]

@@ -25,7 +25,7 @@ from colo_plugin.params.patches import Patches
 from colo_plugin.params.slots import Forward, Slot, slots_of, wrap_forward
 from colo_plugin.params.structure import ModelStructure, lineage
 
-Meet = Callable[[str], None]  # waits on the host until the group's ranks have all come to the step that it names
+Barrier = Callable[[str], None]  # waits on the host until the group's ranks have all come to the step that it names
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class ExpertGroup:
     """What the experts modules of one model share."""
 
     ranks: Group
-    meet: Meet
+    barrier: Barrier
     context: PassContext
     load: ExpertLoad
     routings: Routings
 
 
-def share_out_experts(
-    structure: ModelStructure, ranks: Group, meet: Meet, context: PassContext, load: ExpertLoad, patches: Patches
+def distribute_experts(
+    structure: ModelStructure, ranks: Group, barrier: Barrier, context: PassContext, load: ExpertLoad, patches: Patches
 ) -> None:
     """Call it after the adapters are wrapped and before the tp regions, which then sum tokens and not their copies."""
     if ranks.size == 1:
         return
-    group = ExpertGroup(ranks, meet, context, load, Routings())
+    group = ExpertGroup(ranks, barrier, context, load, Routings())
     held = {module for module in structure.experts if params_of(module)["down_proj"].storage is not None}
     for name, module in structure.modules.items():
         if module in held:
@@ -122,7 +122,7 @@ class _Experts:
     ) -> torch.Tensor:
         group, anchor = self.group, self.group.context.anchor
         needs_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weights.requires_grad)
-        group.meet(f"send tokens to {self.name}")
+        group.barrier(f"send tokens to {self.name}")
         routing = group.routings.recall() or self._route(choices, needs_gradient)
         needs_gradient |= routing.needs_gradient
         learns = any(param.requires_grad for param in self.params)
@@ -150,7 +150,7 @@ class _Experts:
 
     def _exchanges(self, routing: Routing) -> tuple[Exchange, Exchange]:
         def meeting(step: str) -> Callable[[], None]:
-            return partial(self.group.meet, f"{step} {self.name}")
+            return partial(self.group.barrier, f"{step} {self.name}")
 
         ranks, sent, received = self.group.ranks, routing.send_sizes, routing.receive_sizes
         return (

@@ -90,7 +90,7 @@ class Device:
         with self.on_host():
             return self.enter(self._pool.empty(numel, dtype), place, kind)
 
-    def release_spare_buffers(self) -> None:
+    def release_cached_buffers(self) -> None:
         """Those that `borrow` keeps for reuse."""
         for blocks in self._pool.free.values():
             blocks.clear()

@@ -21,7 +21,7 @@ def last_dim_layout(x: torch.Tensor, length: int, split: Shard, context: PassCon
 
 
 class CopyToTPRegion(torch.autograd.Function):
-    """Nothing going forward, and an all-reduce going back."""
+    """Identity in forward, all-reduce in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, context: PassContext) -> torch.Tensor:
@@ -39,7 +39,7 @@ class CopyToTPRegion(torch.autograd.Function):
 
 
 class ReduceFromTPRegion(torch.autograd.Function):
-    """The sum of the ranks' results, in place."""
+    """All-reduce in forward, in place; identity in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, context: PassContext) -> torch.Tensor:
@@ -58,7 +58,7 @@ class ReduceFromTPRegion(torch.autograd.Function):
 
 
 class GatherFromTPRegion(torch.autograd.Function):
-    """The ranks' shards side by side."""
+    """All-gather in forward, split in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, layout: TensorLayout, context: PassContext) -> torch.Tensor:
@@ -77,7 +77,7 @@ class GatherFromTPRegion(torch.autograd.Function):
 
 
 class ScatterToTPRegion(torch.autograd.Function):
-    """This rank's shard."""
+    """Split in forward, all-gather in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, layout: TensorLayout, context: PassContext) -> torch.Tensor:

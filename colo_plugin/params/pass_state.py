@@ -30,7 +30,7 @@ class PassState:
     is_forward: bool = False
     is_backward: bool = False
     is_last_backward: bool = False  # the optimizer's step follows
-    is_scheduled: bool = False  # inside a pipeline's schedule, where the stages cannot meet
+    is_scheduled: bool = False  # inside a pipeline's schedule, where no collective may span the stages
     has_graph: bool = True  # as the forward began; a layer may turn gradients off
     has_lazy_logits: bool = True
     unhooked: torch.nn.Module | None = None  # the module that began the forward, if no tp rank has a hook after it

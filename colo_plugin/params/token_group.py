@@ -15,11 +15,11 @@ logger = logging.getLogger("colo_plugin")
 
 
 class TokenGroup:
-    """One for all the models of a job. Call `meet` before each collective: it fits that into the order of ZeRO's."""
+    """Shared by a job's models. Call `barrier` before each collective, to order it with ZeRO's collectives."""
 
-    def __init__(self, ranks: Group, meet: Callable[[str], None], device: torch.device) -> None:
+    def __init__(self, ranks: Group, barrier: Callable[[str], None], device: torch.device) -> None:
         self.ranks = ranks
-        self.meet = meet
+        self.barrier = barrier
         self.device = device
         self.layer: str | None = None  # the class of the one that runs
         self.gathered: dict[str, None] = {}  # the operations inside layers that needed whole rows
@@ -36,7 +36,7 @@ class TokenGroup:
         self.gathered[operation] = None
 
     @contextmanager
-    def drawing_apart(self) -> Iterator[None]:
+    def forked_rng(self) -> Iterator[None]:
         """Elsewhere the ranks draw the same random numbers, since they repeat each other's work."""
         rng = RngFork(self.device)
         rng.branch(self.ranks.index)

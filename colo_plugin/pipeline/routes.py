@@ -1,4 +1,4 @@
-"""Reads autograd's graph to find by which routes a stage's work reaches a loss.
+"""Walks the autograd graph to find the paths from a stage's layers to the loss.
 
 Only a stage's output travels to the next stage. A value that takes any other route, such as an attribute, a hook or a
 list, exists on one stage alone.

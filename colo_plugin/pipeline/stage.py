@@ -1,4 +1,4 @@
-"""Runs one virtual stage of a model by running all of the model's own forward.
+"""Runs one virtual stage through the model's own forward, with stubs for the other stages' layers.
 
 The other layers are stubs. The last stub before the stage returns what the previous stage's last layer returned, and
 after the stage's own last layer an exception unwinds the call.

@@ -1,4 +1,4 @@
-"""Makes an attention module's own code believe that this rank's heads are all there are."""
+"""Patches an attention module's head counts to this rank's, so that its own forward runs on the local heads."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class GradBucket:
         self.replicate_group = mesh.group(*self.spec.replicate_axes)
         self.device = device
         self.place = place
-        # Under hybrid sharding the replicas are on other machines, so they meet once a step and not once a microbatch.
+        # Under hybrid sharding the replicas are on other machines, so they all-reduce only once a step.
         self.defers_replicas = self.shard_group.size > 1 and self.replicate_group.size > 1 and not offloads
         self.working = WorkingCopy(device, Kind.GRADIENTS, on_evict)
         self.written: set[ManagedParam] = set()  # the rest of `working` is garbage

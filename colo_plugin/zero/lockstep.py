@@ -1,4 +1,4 @@
-"""Keeps the data-parallel ranks' gathers and reductions in one order, whatever each one's batch makes it do."""
+"""Makes all data-parallel ranks issue all-gathers and reductions in one order, even if their batches differ."""
 
 from __future__ import annotations
 

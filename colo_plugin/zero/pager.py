@@ -1,4 +1,4 @@
-"""Brings each unit's chunks to the device just before use, and takes them away as the policy says."""
+"""Gathers or uploads each unit's chunks just before use, and reshards or evicts them as the policy says."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class Pager:
             self.on_period()
             self._retention = None
             self.rest()
-            self.device.release_spare_buffers()
+            self.device.release_cached_buffers()
 
     def start_token(self) -> None:
         if self.trace.seen:
@@ -128,7 +128,7 @@ class Pager:
             self.on_period()
             self._retention.start_token()
             if self._keep_what_fits(self._retention, 0):
-                self.device.release_spare_buffers()
+                self.device.release_cached_buffers()
 
     def _keep_what_fits(self, retention: Retention, demand: int) -> int:
         """Returns how many chunks it dropped. The tp ranks drop the same ones, so that their gathers stay alike."""
@@ -164,20 +164,20 @@ class Pager:
     ) -> Status:
         """Start these collectives, and whichever the other ranks start before or with them."""
         need = Need.ZERO if wanted else Need.NOTHING
-        while (pooled := self.peers.pool(need, "", wanted, self.lockstep.possible)).need in (Need.CP, Need.EP):
+        while (agreed := self.peers.agree(need, "", wanted, self.lockstep.possible)).need in (Need.CP, Need.EP):
             pass
-        return self._follow(pooled.collectives, wanted, self._status(remaining, has_news))
+        return self._follow(agreed.collectives, wanted, self._status(remaining, has_news))
 
-    def _follow(self, pooled: Sequence[Collective], wanted: Sequence[Collective], status: Status) -> Status:
-        for turn in self.lockstep.turns(pooled, status):
+    def _follow(self, agreed: Sequence[Collective], wanted: Sequence[Collective], status: Status) -> Status:
+        for turn in self.lockstep.turns(agreed, status):
             self._take(turn, wanted)
         return turn.status
 
-    def meet(self, need: Need, about: str) -> None:
-        """Serve the peers until all that take part in this exchange have come to it."""
-        while (pooled := self.peers.pool(need, about, (), self.lockstep.possible)).need != need:
-            if pooled.collectives:
-                self._follow(pooled.collectives, (), self._status(Remaining.THIS_PASS, has_news=True))
+    def barrier(self, need: Need, about: str) -> None:
+        """Join the peers' ZeRO collectives until every rank of this exchange has arrived."""
+        while (agreed := self.peers.agree(need, about, (), self.lockstep.possible)).need != need:
+            if agreed.collectives:
+                self._follow(agreed.collectives, (), self._status(Remaining.THIS_PASS, has_news=True))
 
     def _take(self, turn: Turn, wanted: Sequence[Collective]) -> None:
         for collective in turn.collectives:
@@ -385,21 +385,21 @@ class Pager:
         self._note_model_data()
 
     def _make_room_behind_reduction(self, demand: int, is_warmup: bool) -> bool:
-        """Waiting for the newest reduction would idle the device, so in backward spare weights go first."""
+        """Waiting for the newest reduction would idle the device, so in backward idle weights go first."""
         assert self.auto is not None
         if is_warmup or not self.reductions.in_flight or not is_in_autograd():
             return False
         self.reductions.finish(leaving=1)
         upcoming = self.trace.upcoming(self.current.unit) if self.current else None
         prefetched = [chunk.weights.gathered for chunk in upcoming.chunks] if upcoming else []
-        spare = [tensor for tensor in self._held(can_reduce=False) if tensor not in prefetched]
-        if self.auto.excess(demand, warmup=False) > sum(tensor.nbytes for tensor in spare):
+        idle = [tensor for tensor in self._held(can_reduce=False) if tensor not in prefetched]
+        if self.auto.excess(demand, warmup=False) > sum(tensor.nbytes for tensor in idle):
             return False
-        self.auto.evict_tensors(spare, demand, False, self.trace.uses, self.trace.position)
+        self.auto.evict_tensors(idle, demand, False, self.trace.uses, self.trace.position)
         self._note_model_data()
         return True
 
-    def drop_spare_weights(self) -> None:
+    def drop_idle_weights(self) -> None:
         """The device ran out although the forecast fitted. Without tp it takes no collective, so one rank may do it."""
         for tensor in self._held(can_reduce=False):
             tensor.evict()

@@ -34,25 +34,26 @@ class Need(IntEnum):
     ZERO = 3
 
 
-class Pooled(NamedTuple):
+class Agreement(NamedTuple):
     need: Need
     collectives: Sequence[Collective]
 
 
 class Peers:
-    """The ranks that exchange tokens with each other, and so cannot serve ZeRO's collectives meanwhile.
+    """The ranks that exchange tokens with each other, and so cannot join ZeRO's collectives meanwhile.
 
-    They agree on the host before each exchange and each request, and all request what any of them wants. So they
-    start the same collectives between two exchanges, though one may have an image to encode or a gradient to evict.
+    Before each exchange and each ZeRO collective, they all-reduce on the host a mask of the collectives that they need,
+    and every rank starts the union. So they issue the same collectives between two exchanges, even if only one of them
+    has an image to encode or a gradient to evict.
     """
 
     def __init__(self, group: Group, cp_size: int, ep_size: int) -> None:
         self.group = group
         self.sizes = {Need.CP: cp_size, Need.EP: ep_size}
 
-    def pool(self, need: Need, about: str, wanted: Sequence[Collective], possible: Sequence[Collective]) -> Pooled:
+    def agree(self, need: Need, about: str, wanted: Sequence[Collective], possible: Sequence[Collective]) -> Agreement:
         if self.group.size == 1:
-            return Pooled(need, wanted)
+            return Agreement(need, wanted)
         code = need * _SUBJECTS + zlib.crc32(about.encode())
         teams = [(kind, index) for kind, size in self.sizes.items() for index in range(self.group.size // size)]
         values = []
@@ -67,4 +68,4 @@ class Peers:
         # Every peer checks every group, so that all stop together.
         if any(kind == first == highest // _SUBJECTS and highest != lowest for kind, highest, lowest in extremes):
             refuse([_PROBLEMS[first.name.lower()].format(about=f", this one to {about}" if about else "")])
-        return Pooled(first, [each for each in possible if next(agreed)])
+        return Agreement(first, [each for each in possible if next(agreed)])

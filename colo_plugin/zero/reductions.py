@@ -1,4 +1,4 @@
-"""Gradients on their way from a whole buffer on the device to their shards."""
+"""Asynchronous reductions of a gradient buffer on the device into its gradient shard."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ class ParamStore:
         self.tied = TiedGradients(mesh, self._chunks, self._pager, self.offloads)
         self._casts = Casts(device)
         if self._pager.auto and mesh.tp.size == 1:  # tp ranks that held different weights would evict differently
-            device.on_shortage = self._pager.drop_spare_weights
+            device.on_shortage = self._pager.drop_idle_weights
         self._loans = Loans(self._read_flat)
         self._is_accumulating = False  # a backward pass has run in this step, on every rank
         self._arrivals: Counter[Chunk] = Counter()
@@ -182,9 +182,9 @@ class ParamStore:
         if unit:
             self._pager.visit(unit, needs_weights=True, is_boundary=True)
 
-    def meet(self, axis: str, about: str) -> None:
-        """Call it before a collective over "cp" or "ep". `about` names that, alike on all the ranks that take part."""
-        self._pager.meet(Need[axis.upper()], about)
+    def barrier(self, axis: str, about: str) -> None:
+        """A barrier on the host, before a collective over "cp" or "ep". `about` must be equal on all its ranks."""
+        self._pager.barrier(Need[axis.upper()], about)
 
     def lending(self, unit: Unit, may_save_weights: bool) -> AbstractContextManager[None]:
         """Inside it, the unit's weights are plain tensors. They are let go when the next unit is entered."""

@@ -69,7 +69,7 @@ def _in_step_with_peers(
     """A rank that has finished still holds experts, so it runs the model on one token while any peer goes on."""
 
     def anyone_goes_on(goes_on: bool) -> bool:
-        engine.store.meet("ep", "generate a token")
+        engine.store.barrier("ep", "generate a token")
         return engine.mesh.peers.any(goes_on, "whether generation goes on")
 
     def announce(call: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:

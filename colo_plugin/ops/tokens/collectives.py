@@ -1,4 +1,4 @@
-"""The ways between whole values, which all the cp ranks have, and one rank's tokens.
+"""Gathers and scatters between tensors that are replicated over cp and one rank's tokens.
 
 Every cp rank ends with the same loss, and the ranks' weight gradients are averaged. So what is differentiated is the
 mean of their losses, each collective's backward is its plain adjoint, and no value has to be marked as partial.
@@ -32,7 +32,7 @@ def all_gather(local: torch.Tensor, layout: TokenLayout, group: TokenGroup, abou
     rows = _as_rows(local, layout, sizes[group.ranks.index])
     stacked = local.new_empty(len(sizes), len(rows), max(sizes), rows.shape[2])
     stacked[group.ranks.index, :, : rows.shape[1]] = rows
-    group.meet(f"gathering a tensor of shape {shape} for {about}")
+    group.barrier(f"gathering a tensor of shape {shape} for {about}")
     group.ranks.all_gather(stacked.view(-1).view(torch.uint8)).wait()
     parts = whole.unflatten(layout.dim, (layout.outer, -1)).split([n * layout.inner for n in sizes], layout.dim + 1)
     for part, padded, size in zip(parts, stacked, sizes, strict=True):
@@ -50,7 +50,7 @@ def reduce_scatter(whole: torch.Tensor, layout: TokenLayout, group: TokenGroup) 
     for padded, part in zip(stacked, rows.split(list(sizes), 1), strict=True):
         padded[:, : part.shape[1]] = part
     total = whole.new_empty(stacked.shape[1:])
-    group.meet(f"summing a gradient of shape {tuple(whole.shape)}")
+    group.barrier(f"summing a gradient of shape {tuple(whole.shape)}")
     group.ranks.reduce_scatter(stacked.view(-1), total.view(-1)).wait()
     return total[:, : sizes[index]].reshape(shape)
 
@@ -88,7 +88,7 @@ class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         total = (grad / ctx.group.ranks.size).contiguous()
-        ctx.group.meet("averaging a gradient")
+        ctx.group.barrier("averaging a gradient")
         ctx.group.ranks.all_reduce(total).wait()
         return total, None
 

@@ -1,4 +1,4 @@
-"""Which operations keep the tokens apart, and so run on a `TokenShard`'s local part.
+"""Which operations do not mix tokens, and so run on a `TokenShard`'s local part.
 
 A rule returns `NotImplemented` for a call that it is not sure of. That call gets whole rows, as one with no rule does,
 so a missing rule costs time and memory and never changes a result.
@@ -73,7 +73,7 @@ def _random(call: Call) -> Any:
     if call.kwargs.get("generator") is not None:
         return NotImplemented
     is_off = call.name == "dropout" and not (call.argument(1, "p") and call.argument(2, "training", True))
-    with nullcontext() if is_off else call.shard.group.drawing_apart():
+    with nullcontext() if is_off else call.shard.group.forked_rng():
         return _pointwise(call)
 
 

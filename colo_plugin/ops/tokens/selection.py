@@ -16,7 +16,7 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: TokenGroup) -> torch.Tensor:
         ctx.way_back = (received, sent, group)
         result = rows.new_empty(sum(received), *rows.shape[1:])
-        group.meet("sharing out the tokens that a mask has picked")
+        group.barrier("sharing out the tokens that a mask has picked")
         group.ranks.all_to_all(result, rows.contiguous(), received, sent).wait()
         return result
 

@@ -109,7 +109,7 @@ class TokenShard(Deferred):
         return scatter(whole_of(other), tokens, self.group)
 
     def _route_gradient_through_self(self) -> None:
-        self._local = _Detour.apply(self, [self.local.detach()])
+        self._local = _RouteGradient.apply(self, [self.local.detach()])
         self._gathered = None
 
     def _true_gradient(self, local: torch.Tensor | None) -> torch.Tensor | None:
@@ -207,7 +207,7 @@ class _Attach(torch.autograd.Function):
         return None, None if grad is None else reduce_scatter(whole_of(grad), ctx.tokens, ctx.group)
 
 
-class _Detour(torch.autograd.Function):
+class _RouteGradient(torch.autograd.Function):
     """Sends the local gradient through the shard's own node, where hooks see the true one of the whole rows."""
 
     @staticmethod
