@@ -21,6 +21,7 @@ from tests import virtual_gpu  # isort: skip
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
+from benchmarks.shapes import MODELS
 from colo_plugin import ColoPlugin
 from colo_plugin.check.forking import run_forked
 from colo_plugin.planner.estimate import Estimate
@@ -29,22 +30,6 @@ from tests.virtual_gpu import state
 GIB = 2**30
 NUM_WARMUP_STEPS = 2
 MOST_SECONDS = 3600
-_LLAMA_3 = dict(vocab_size=128256, num_key_value_heads=8, tie_word_embeddings=False)
-MODELS: dict[str, dict[str, Any]] = {
-    "SmolLM2-135M": dict(
-        vocab_size=49152,
-        hidden_size=576,
-        intermediate_size=1536,
-        num_hidden_layers=30,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-        tie_word_embeddings=True,
-    ),
-    "Llama 3 8B": dict(_LLAMA_3, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32),
-    "Llama 3 70B": dict(
-        _LLAMA_3, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64
-    ),
-}
 
 
 @dataclass(frozen=True)

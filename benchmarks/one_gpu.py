@@ -23,19 +23,10 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from benchmarks.shapes import MODELS
 from colo_plugin import ColoPlugin
 
-SMOLLM2_135M = dict(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    max_position_embeddings=8192,
-    rms_norm_eps=1e-5,
-    tie_word_embeddings=True,
-)
+SMOLLM2_135M = dict(MODELS["SmolLM2-135M"], max_position_embeddings=8192, rms_norm_eps=1e-5)
 MIB = 2**20
 NUM_TOKENS_USED = 64  # few enough to be learned in some steps, so that the losses show whether a run trains
 NUM_WARMUP_STEPS = 2
