@@ -23,7 +23,7 @@ from colo_plugin.engine.optimizer_state import Owned, StateByParameter, is_movab
 from colo_plugin.engine.owners import Owners, sources
 from colo_plugin.memory.device import Kind, Place
 from colo_plugin.params.parameter import ManagedParam
-from colo_plugin.tensor.layout import Spans, common_boxes, cut_block, span_length, whole_block
+from colo_plugin.tensor.layout import Spans, cut_block, paste_block, span_length, whole_block
 from colo_plugin.zero.param_slice import ParamSlice
 
 ROUND_SIZE = 2**24  # elements
@@ -36,7 +36,7 @@ def extent_of(param_slice: ParamSlice) -> Extent:
 
 
 class _Assembly:
-    """A whole tensor whose pieces are arriving."""
+    """Receive buffers for the slices of one tensor, which must all exist before the transfers start."""
 
     def __init__(self, shape: torch.Size, empty: Callable[[int], torch.Tensor]) -> None:
         self.shape = shape
@@ -60,9 +60,7 @@ class _Assembly:
             return self.blocks.pop(everything).view(self.shape)
         whole = self.empty(self.shape.numel()).view(self.shape)
         while self.blocks:
-            block, values = self.blocks.popitem()
-            for here, there in common_boxes(block, everything):
-                whole[there] = values.view(tuple(map(span_length, block)))[here]
+            paste_block(whole, *self.blocks.popitem())
         return whole
 
 

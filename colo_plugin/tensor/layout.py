@@ -57,6 +57,13 @@ def cut_block(value: torch.Tensor, block: Sequence[Spans]) -> torch.Tensor:
     return value
 
 
+def paste_block(whole: torch.Tensor, block: Sequence[Spans], values: torch.Tensor) -> None:
+    """The inverse of `cut_block`: writes a block's values, flat or in its shape, to their place in `whole`."""
+    values = values.reshape(tuple(map(span_length, block)))
+    for here, there in common_boxes(block, whole_block(whole.shape)):
+        whole[there] = values[here]
+
+
 @dataclass(frozen=True)
 class Replicate:
     """Every rank along this axis holds the same values."""

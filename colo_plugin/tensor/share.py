@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 
 from colo_plugin.comm.group import Group, world_rank
-from colo_plugin.tensor.layout import TensorLayout, common_boxes, cut_block, whole_block
+from colo_plugin.tensor.layout import TensorLayout, cut_block, paste_block
 from colo_plugin.tensor.transfer import borrowed_boxes, drop_borrowed
 
 
@@ -112,6 +112,5 @@ def spread_block(block: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     if layout.is_whole:
         return block
     whole = block.new_zeros(layout.shape)
-    for here, there in common_boxes(layout.block(world_rank()), whole_block(layout.shape)):
-        whole[there] = block[here]
+    paste_block(whole, layout.block(world_rank()), block)
     return whole
