@@ -209,7 +209,7 @@ class Engine:
         self.statistics.sample("backward")
 
     def _join_bare_backward(self) -> None:
-        """The script has called `loss.backward()`. Nothing says whether the step follows, so it is taken to."""
+        """The script has called `loss.backward()`. Nothing says if the step follows, so assume that it does."""
         if self._is_in_bare_backward or (self.pipeline and self.pipeline.stages.run):
             return
         if self.pipeline:
@@ -217,7 +217,7 @@ class Engine:
         if self.gradients.loss_scale:
             if self.autocast_dtype == torch.float16 or self._has_run_backward:
                 raise Refusal("fp16 scales the loss, which loss.backward() skips. Call accelerator.backward(loss).")
-            self.gradients.loss_scale = None  # for fp16 weights, the scale was the plugin's own idea
+            self.gradients.loss_scale = None  # for fp16 weights, the script did not ask for a loss scale
         self._is_in_bare_backward = True
         self._begin_backward()
         has_hooks = self.gradients.hooks.begin(self.gradients.params)

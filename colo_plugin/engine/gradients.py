@@ -66,7 +66,7 @@ class Gradients:
         return param if param is not None and param.context is self.store.context else None
 
     def sort(self, parameters: Iterable[torch.Tensor]) -> tuple[list[ManagedParam], list[torch.Tensor]]:
-        """Those of prepared models, and the others, such as a loss's own temperature, which torch looks after."""
+        """Splits them into managed parameters and others, such as a loss's temperature, which torch handles."""
         pairs = [(parameter, self.find(parameter)) for parameter in parameters]
         others = [parameter for parameter, param in pairs if param is None]
         is_plain = self.mesh.replica.size == 1 and not self.store.offloads and not self.loss_scale
@@ -134,7 +134,7 @@ class Gradients:
         return [(each, grad) for each, grad in pairs if grad is not None]
 
     def reopen(self) -> None:
-        """More microbatches follow."""
+        """Makes the finished gradients accumulate again, because more microbatches follow."""
         for param in self.params:
             param.follow_requires_grad()
         if self.touched is not None and self.stepped:

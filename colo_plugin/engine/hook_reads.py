@@ -69,7 +69,7 @@ def _show(params: list[ManagedParam], store: ParamStore, patches: Patches, *_: A
 
 
 def _serve(params: list[ManagedParam], store: ParamStore, wanted: ManagedParam | None) -> Any:
-    """Gather what any rank wants, until this one has got `wanted`, or with `None` until no rank wants anything."""
+    """Joins every rank's all-gathers until this one has `wanted`, or with `None` until no rank needs any more."""
     mesh, about = store.mesh, "the weights that forward hooks read"
     group = mesh.group(*STAGE_PEERS) if mesh.ep.size > 1 else mesh.tp
     mine = params.index(wanted) if wanted else -1

@@ -129,7 +129,7 @@ class ManagedParam:
         self.owners = owners  # more than one when tied
         self.context = context
         self.storage = storage
-        self.ep = ep if ep and spec.experts else Group.alone()  # the ranks that share out its experts
+        self.ep = ep if ep and spec.experts else Group.alone()  # the ranks that hold its experts
         self.layout, self.tp_layout = _layouts(spec, context.tp, self.ep)
         self.own_experts = slice(*self.layout.block(world_rank())[0][0]) if spec.experts else None
         self.local_shape = spec.local_shape(context.tp.index, self.ep.index)

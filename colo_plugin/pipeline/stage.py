@@ -83,7 +83,7 @@ def take_gradients(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class _OuterBuffer(NamedTuple):
-    """A buffer outside the layers. The code there runs in every virtual stage, but on true values in one."""
+    """A buffer outside the layers. The code there runs in every virtual stage, but only one has real inputs."""
 
     module: nn.Module
     name: str

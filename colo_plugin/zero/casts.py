@@ -1,4 +1,4 @@
-"""Under autocast, whole float32 weights are cast once a step and not for each product."""
+"""Under autocast, whole float32 weights are cast once per step instead of for each matmul."""
 
 from __future__ import annotations
 

@@ -43,13 +43,13 @@ class GradBucket:
         self.written: set[ManagedParam] = set()  # the rest of `working` is garbage
         self.shard: torch.Tensor | None = None
         self.has_shard = False  # between steps, `shard` is kept and holds garbage
-        self.owes_replicas = False  # `shard` is an average over the shard group only
+        self.needs_all_reduce = False  # `shard` is an average over the shard group only
         self.finish_update: Wait = no_wait  # the host's step may still be reading `shard`
         self._kept_buffer: torch.Tensor | None = None
 
     @property
     def nbytes(self) -> int:
-        """Of the whole."""
+        """Of the unsharded gradient."""
         return self.layout.length * self.spec.dtypes.reduced.itemsize * self.spec.is_trainable
 
     @property
@@ -63,7 +63,7 @@ class GradBucket:
 
     @property
     def bytes_to_reduce(self) -> int:
-        """What opening and reducing would newly take on the device."""
+        """The device memory that `open` and `reduce` would allocate."""
         has_buffer = self.working.payload is not None or (self._kept_buffer is not None and not self.has_shard)
         needs_shard = self.shard is None and self.place == Place.DEVICE and not self.keeps_buffer
         return self.nbytes * (not has_buffer) + self.shard_nbytes * needs_shard
@@ -85,7 +85,7 @@ class GradBucket:
         flat = self._close()
         is_first = not self.has_shard
         self.has_shard = True
-        self.owes_replicas = self.defers_replicas
+        self.needs_all_reduce = self.defers_replicas
         part = self.layout.local_shard(flat)
         pending = self.shard_group.reduce_scatter(flat)
         num_terms = self.shard_group.size
@@ -133,17 +133,17 @@ class GradBucket:
             self.shard.add_(part, alpha=scale)
 
     def average_over_replicas(self) -> Iterator[None]:
-        """An average and not a sum, so what was already averaged stays as it is."""
-        if self.owes_replicas:
+        """Hybrid sharding's all-reduce. It averages, so a part that was already averaged does not change."""
+        if self.needs_all_reduce:
             assert self.shard is not None
-            self.owes_replicas = False
+            self.needs_all_reduce = False
             pending = self.replicate_group.all_reduce(self.shard)
             yield
             pending.wait()
             self.shard.div_(self.replicate_group.size)
 
     def ensure_shard(self) -> None:
-        """Zeros, if nothing was reduced into it."""
+        """Fills the gradient shard with zeros if nothing was reduced into it."""
         if not self.has_shard:
             if self.shard is None:
                 dtype = self.spec.dtypes.reduced
@@ -153,7 +153,7 @@ class GradBucket:
             self.has_shard = True
 
     def abandon_buffers(self) -> None:
-        """The script may hold views of them, which keep their values as a `.grad` does that was set to `None`."""
+        """Switches to new buffers, so that a script's views keep their values, as after `p.grad = None` in torch."""
         old, self.shard, self._kept_buffer = self.shard, None, None
         if self.has_shard and old is not None:
             self.shard = self.device.empty(len(old), old.dtype, self.place, Kind.GRADIENTS).copy_(old)
@@ -165,7 +165,7 @@ class GradBucket:
         self.working.free()
         self.written = set()
         self.has_shard = False
-        self.owes_replicas = False
+        self.needs_all_reduce = False
 
     def move_to(self, place: Place) -> None:
         self.place = place

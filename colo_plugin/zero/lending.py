@@ -76,7 +76,7 @@ class Loans:
 
 
 def _would_pin_a_cast(param: ManagedParam) -> bool:
-    """Autocast's copy is no view of the chunk, so a graph would keep every layer's. That of a `Deferred` stays lazy."""
+    """Autocast's copy is not a view of the chunk, so autograd would save every layer's. A `Deferred` casts lazily."""
     kind = param.context.device.type
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     is_saved_here = hooks is not None and hooks[1] is _unpack

@@ -34,13 +34,13 @@ class Remaining(IntEnum):
 
 
 class Status(NamedTuple):
-    """Where one rank is. In an agreed status, each field is the maximum over the ranks."""
+    """One rank's progress. After the all-reduce, each field is the maximum over the ranks."""
 
     remaining: int = Remaining.THIS_PASS
-    kind: int = 0  # equal for passes that should need the same collectives; 0 if this one foretells nothing
+    kind: int = 0  # equal for passes that should need the same collectives; 0 if this one must not be recorded
     is_last_backward: int = False
     has_graph: int = False
-    has_news: int = True  # for the engine, which otherwise skips an agreement of its own
+    has_news: int = True  # the engine's flag: if no rank sets it, the engine skips an all-reduce of its own
 
 
 class Turn(NamedTuple):
@@ -56,7 +56,7 @@ class _Order:
 
     turns: list[Turn] = field(default_factory=list)
     num_misses: int = 0
-    pause: int = 0  # passes to agree on turn by turn, before the record is trusted again
+    pause: int = 0  # passes that all-reduce a mask for each turn, before the record is replayed again
 
 
 @dataclass
@@ -73,13 +73,14 @@ class _Pass:
 
 
 class Lockstep:
-    """Every rank starts the turns that this kind of pass took last time, in that order, whether it needs them or not.
+    """Every rank replays the collectives that this kind of pass issued last time, whether it needs them or not.
 
-    A rank that needs anything else first starts the rest of them. The ranks then all-reduce a mask of what they need,
-    on the host, and act on the union. One that has finished its pass keeps serving the others. So a skipped layer, an
-    unused expert, another eviction, an extra forward pass or a shorter generation cannot hang the job.
+    A rank that needs an unrecorded one first replays the rest of the record. The ranks then all-reduce a mask of what
+    they need, on the host, and issue the union. A rank that has finished its pass keeps joining the others'
+    collectives. So a skipped layer, an unused expert, a different eviction, an extra forward pass or a shorter
+    generation cannot hang the job.
 
-    Only agreed values decide which turns come next, so that is the same on all the ranks.
+    Only all-reduced values decide which collectives come next, so the order is the same on all the ranks.
     """
 
     def __init__(self, group: Group) -> None:
@@ -92,7 +93,7 @@ class Lockstep:
         self.possible = sorted([*self.possible, *collectives], key=lambda each: (each.action.value, each.chunk))
 
     def turns(self, wanted: Sequence[Collective], status: Status) -> Iterator[Turn]:
-        """Up to the last that `wanted` is in. With nothing wanted, up to the next agreement."""
+        """Yields turns until all of `wanted` is issued. With nothing wanted, until the next all-reduce of masks."""
         if self.group.size == 1:
             yield Turn(wanted, status)
             return
@@ -135,14 +136,14 @@ class Lockstep:
             return
         order = ended.order
         order.turns = ended.record
-        if ended.has_missed:  # a wrong order costs more than agreements do
+        if ended.has_missed:  # replaying a wrong order costs more than all-reducing masks does
             order.pause = min(2**order.num_misses, LONGEST_PAUSE)
             order.num_misses += order.pause < LONGEST_PAUSE
         elif ended.is_replayed:
             order.num_misses = max(order.num_misses - 1, 0)
         else:
             order.pause = max(order.pause - 1, 0)
-        # Every rank is on its way to a backward pass, so the next pass needs no agreement to begin.
+        # Every rank is on its way to a backward pass, so the next pass can begin with no all-reduce.
         awaits_backward = status.remaining == Remaining.BACKWARD and (status.has_graph or ended.depth)
         if awaits_backward and ended.depth < MOST_PASSES_BEFORE_BACKWARD:
             self._begin((ended.key,), ended.depth + 1)
@@ -156,6 +157,6 @@ def _record(current: _Pass, turn: Turn, was_needed: Iterator[int]) -> None:
     current.replayed = []
     current.was_needed = []
     if turn.collectives:
-        # A replayed turn must not pass for the end of the others' passes.
+        # Reset the status, or the replayed turn could be mistaken for the end of the others' passes.
         current.record.append(Turn(turn.collectives, Status(is_last_backward=turn.status.is_last_backward)))
         current.has_missed = current.is_replayed

@@ -31,7 +31,7 @@ from colo_plugin.zero.trace import AccessTrace, Size, Unit, Visit
 MARGIN = 1.25  # on measured non-model memory: batches of one shape still differ in masks and routing
 TRAINING = "training"
 GENERATION = "generation"
-MOST_PASSES_TOLD_APART = 1024  # in one step
+MOST_RECORDED_PASSES = 1024  # in one step
 
 
 def _make_policy(placement: str | None, collector: MemStatsCollector, tp: Group) -> TensorPlacementPolicy | None:
@@ -42,7 +42,7 @@ def _make_policy(placement: str | None, collector: MemStatsCollector, tp: Group)
 
 
 class Pager:
-    """Starts every gather and reduction, with room made for it first.
+    """Starts every all-gather and gradient reduction, after evicting enough to make room for it.
 
     One unit is current at a time, and its buffers cannot be evicted. Each kind of pass has a trace of its own, from
     which the next unit is prefetched.
@@ -103,7 +103,7 @@ class Pager:
 
     @contextmanager
     def generating(self, retains_weights: bool) -> Iterator[None]:
-        """Each token is a cycle. Weights stay gathered as far as they fit, which `auto` sees to by itself."""
+        """Keeps the weights that fit gathered between tokens, as `auto` does anyway. Each token is one trace cycle."""
         self.begin(GENERATION, self.trace.batch)
         if self.auto or not (retains_weights and self.chunks):
             yield
@@ -152,10 +152,10 @@ class Pager:
         state = self.context.state
         is_backward = state.is_backward or state.is_last_backward
         is_training = self.activity == TRAINING
-        is_warmup = bool(self.chunks) and not self.trace.known  # it prefetches nothing, so its order is another
+        is_warmup = bool(self.chunks) and not self.trace.known  # it does not prefetch, so its order differs
         kind = 0
         if (state.is_forward or is_backward) and not (is_warmup or state.is_probing):
-            place_in_step = min(self._num_passes, MOST_PASSES_TOLD_APART)
+            place_in_step = min(self._num_passes, MOST_RECORDED_PASSES)
             kind = 1 + 4 * place_in_step + (2 + state.is_last_backward if is_backward else is_training)
         return Status(remaining, kind, state.is_last_backward, state.is_forward and state.has_graph, has_news)
 
@@ -197,9 +197,10 @@ class Pager:
             if collective in wanted and weights.whole is None:
                 weights.start_gather(dtype)
             else:
-                weights.serve_gather(dtype)
+                weights.join_gather(dtype)
 
-    def serve_the_others(self, remaining: Remaining, has_news: bool = True) -> Status:
+    def join_until_all_finish(self, remaining: Remaining, has_news: bool = True) -> Status:
+        """Joins the other ranks' collectives until none has more left to do than `remaining`."""
         while (agreed := self._request((), remaining, has_news)).remaining > remaining:
             pass
         return agreed
@@ -216,7 +217,7 @@ class Pager:
         self.reductions.finish()
 
     def will_evict(self, chunk: Chunk) -> bool:
-        """Whether this complete gradient will soon have to make way. It then leaves while the next layer runs."""
+        """Whether this complete gradient will soon be evicted. If so, reducing it now overlaps with the next layer."""
         if not (self.auto and self._has_evicted_gradients and chunk in self.by_recency):
             return False
         return not chunk.gradient.keeps_buffer and self.auto.excess(2 * chunk.gradient.nbytes, warmup=False) > 0
@@ -268,7 +269,7 @@ class Pager:
             self.on_period()
 
     def _spill_ahead(self, unit: Unit) -> None:
-        """Activations that the next layer would push out leave while this one runs."""
+        """Starts to offload the activations that the next layer would evict, so the copy overlaps with this layer."""
         if self.auto and (spillable := self.device.spillable) and self.activity == TRAINING:
             demand = self._bytes_to_gather(unit.chunks) + 2 * spillable.input_bytes
             spillable.start_downloads(self.auto.excess(demand, warmup=not self.trace.known))
@@ -279,7 +280,7 @@ class Pager:
                 self.device.spillable.finish_downloads()
 
     def _make_room_by_spilling(self, demand: int, is_warmup: bool) -> bool:
-        """Activations go before model data, since they take no collective and no work of the host."""
+        """Activations are evicted before model data, since they need no collective and no CPU work."""
         assert self.auto is not None
         excess = self.auto.excess(demand, is_warmup)
         if excess > 0 and self.device.spillable:
@@ -310,7 +311,7 @@ class Pager:
             self._pin_current()
             return
         self._start_gathers(_missing(unit))
-        # Asked for apart, so that the wanted chunks arrive first.
+        # The prefetch is a separate request, so that this unit's chunks arrive first.
         early = _missing(self.trace.upcoming(unit))
         if early and self._make_room_to_prefetch(self._bytes_to_gather(early)):
             self._start_gathers(early)
@@ -330,7 +331,7 @@ class Pager:
         self._note_model_data()
 
     def _make_room_to_prefetch(self, demand: int) -> bool:
-        """False if that would leave none for the gradient that the current unit is about to write."""
+        """False if prefetching would leave no room for the gradient that the current unit is about to write."""
         if not self.auto:
             return True
         demand += sum(chunk.gradient.bytes_to_reduce for chunk in self.trace.writes_now())
@@ -385,7 +386,7 @@ class Pager:
         self._note_model_data()
 
     def _make_room_behind_reduction(self, demand: int, is_warmup: bool) -> bool:
-        """Waiting for the newest reduction would idle the device, so in backward idle weights go first."""
+        """In backward, evicts idle weights first, since waiting for the newest reduction would stall the device."""
         assert self.auto is not None
         if is_warmup or not self.reductions.in_flight or not is_in_autograd():
             return False
@@ -400,7 +401,7 @@ class Pager:
         return True
 
     def drop_idle_weights(self) -> None:
-        """The device ran out although the forecast fitted. Without tp it takes no collective, so one rank may do it."""
+        """For an allocation that failed despite the forecast. Without tp, one rank can do this with no collective."""
         for tensor in self._held(can_reduce=False):
             tensor.evict()
         if self.device.spillable:
@@ -408,7 +409,7 @@ class Pager:
             self._finish_spilling()
 
     def _reshard_idle(self) -> None:
-        """A tied embedding stays for the step: as the head it is there at the peak of memory anyway."""
+        """A tied embedding stays gathered for the step, since the head needs it at the memory peak anyway."""
         self._pin_current()
         # A script's read on one tp rank would drop it there alone, and the peers' gathers must not differ.
         keeps_tied = self.activity == TRAINING and self.context.tp.size == 1
@@ -419,7 +420,7 @@ class Pager:
                 del self._held_weights[chunk]
 
     def _move_chunks_to_host(self, demand: int, is_warmup: bool, can_reduce: bool) -> None:
-        """The last resort, when evicting all that is held would not do."""
+        """The last resort, when evicting every temporary buffer would not free enough."""
         assert self.auto is not None
         for chunk in reversed(self.chunks):
             if chunk.place == Place.DEVICE and not (self.current and chunk in self.current.unit.chunks):
@@ -428,7 +429,7 @@ class Pager:
                 chunk.move_to(Place.HOST)
 
     def rest(self) -> None:
-        """No unit is running."""
+        """Call it when no unit is running. It unpins the last one, and reshards unless the policy is `auto`."""
         self._note_model_data()
         self._release()
         if not self.auto:

@@ -55,11 +55,11 @@ class ParamShard:
 
     @property
     def _is_stored_copied(self) -> bool:
-        """Between the host and the device, in every step."""
+        """Whether `stored` itself is copied between the host and the device in every step."""
         return not (self.is_cast and self.steps_all_it_stores)
 
     def nbytes(self, dtype: torch.dtype) -> int:
-        """Of the whole."""
+        """Of the unsharded weights."""
         return self.layout.length * dtype.itemsize
 
     @property
@@ -86,13 +86,13 @@ class ParamShard:
         return self._views[name]
 
     def start_gather(self, dtype: torch.dtype) -> None:
-        """Bring the whole weights to the device. If they are sharded, the group's other ranks gather or serve."""
+        """Bring the whole weights to the device. If they are sharded, every rank of the group must join."""
         self.reshard()
         flat = self.device.borrow(self.layout.length, dtype, Place.DEVICE, Kind.PARAMETERS)
         self.gathered.hold(flat)
         self._arriving = self._fill(flat, self._tensor)
 
-    def serve_gather(self, dtype: torch.dtype) -> None:
+    def join_gather(self, dtype: torch.dtype) -> None:
         """Take part in a gather that only other ranks need."""
         self._finish_gather()
         flat = self.gathered.payload

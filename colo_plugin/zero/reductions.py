@@ -11,7 +11,7 @@ MOST_IN_FLIGHT = 2
 
 
 class Reductions:
-    """Those in flight, oldest first. Starting one moves each of the others a step on."""
+    """The reductions in flight, oldest first. Starting one advances each of the others by one phase."""
 
     def __init__(self) -> None:
         self.in_flight: deque[tuple[Chunk, Iterator[None]]] = deque()

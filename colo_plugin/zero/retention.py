@@ -21,7 +21,7 @@ class Retention:
         self.margin = margin
         self._free_at_start = max(self._free(), 0)
         self._num_tokens = 0  # that have begun
-        self._rise = 0  # the most that other memory has risen between two looks, in this token
+        self._rise = 0  # the most that other memory has risen between two samples, in this token
         self._last_rise = 0  # the same, in the token before
         self._other = 0
         self.restart()
@@ -51,5 +51,5 @@ class Retention:
         self._measure()
         share = SPARE_SHARE if self._num_tokens > 1 else UNMEASURED_SHARE
         expected = self.margin * max(self._rise, self._last_rise) + share * self._free_at_start
-        # Serving a gather that only other ranks need takes a buffer too.
+        # Joining a gather that only other ranks need takes a buffer too.
         return int(demand + self.largest_unit + expected) - self._free()

@@ -30,7 +30,7 @@ from colo_plugin.zero.trace import Unit
 
 
 class _Writing(NamedTuple):
-    """A context for each weight's gradient. A generator would take the host longer."""
+    """The context of one weight's gradient write. A class has less Python overhead than `contextmanager`."""
 
     target: tuple[torch.Tensor, bool]
     on_success: Callable[[], None]
@@ -124,7 +124,7 @@ class ParamStore:
         return [places.popleft() if spec.common.is_paged else Place.DEVICE for spec, _ in sized]
 
     def require_room_for_moments(self) -> None:
-        """Every rank calls it."""
+        """Refuses a job whose Adam state would not fit. Every rank calls it."""
         if self.offloads:
             with self.mesh.world.failing_together("making room for the optimizer"):
                 require_room_on_host(_sized(self._chunks), self.device, self.placement, with_adam=True)
@@ -159,7 +159,7 @@ class ParamStore:
         self._casts.before_forward()
         self._pager.match_tp_peers()
         for chunk in self._unit_of:
-            if (self.offloads or chunk.is_tied) and chunk.has_views:  # an edit through one leaves no trace
+            if (self.offloads or chunk.is_tied) and chunk.has_views:  # a script's edit through one is invisible
                 chunk.weights.is_cast_stale = True
                 if not self._pager.auto:
                     chunk.weights.reshard()
@@ -176,7 +176,7 @@ class ParamStore:
         self._pager.begin(TRAINING)
 
     def enter(self, unit: Unit | None) -> None:
-        """A boundary, in either direction: reduce the gradients that are complete, and gather `unit` if it is paged."""
+        """At a layer boundary, forward or backward: reduces the complete gradients, and gathers `unit` if paged."""
         self._just_arrived.clear()
         self._reduce_full()
         if unit:
@@ -230,7 +230,7 @@ class ParamStore:
         self._pager.reserve(nbytes)
 
     def gradient(self, param: ManagedParam) -> AbstractContextManager[tuple[torch.Tensor, bool]]:
-        """The buffer to add to, and whether it holds garbage."""
+        """Gives the gradient buffer to accumulate into, and whether it is still uninitialised."""
         chunk = self._chunk_of[param]
         bucket = chunk.gradient
         # Postponed weight gradients, and modules outside the layers, pass no boundary.
@@ -267,22 +267,22 @@ class ParamStore:
         if due := [chunk for chunk in written if self._is_due(chunk) or self._pager.will_evict(chunk)]:
             self._pager.reduce(due)
 
-    def _serve_if(self, anyone_may_ask: bool, remaining: Remaining, has_news: bool = True) -> bool:
-        """Returns whether any of the ranks has news."""
+    def _join_others_if(self, anyone_may_ask: bool, remaining: Remaining, has_news: bool = True) -> bool:
+        """Returns whether any rank set `has_news`."""
         if anyone_may_ask and self._lockstep.group.size > 1:
-            return bool(self._pager.serve_the_others(remaining, has_news).has_news)
+            return bool(self._pager.join_until_all_finish(remaining, has_news).has_news)
         return has_news
 
     def finish_forward(self) -> None:
         may_evict_gradients = self.placement == "auto" and self._is_accumulating
-        self._serve_if(self.zero_stage == 3 or may_evict_gradients, Remaining.BACKWARD)
+        self._join_others_if(self.zero_stage == 3 or may_evict_gradients, Remaining.BACKWARD)
 
     def finish_inference(self) -> None:
         self._pager.rest()
         self._pager.finish_cycle(self._pager.activity)
 
     def finish_backward(self, has_news: bool = True) -> bool:
-        """Returns whether any data-parallel rank `has_news`, which rides on the agreement that ends the pass."""
+        """Returns whether any data-parallel rank set `has_news`. The all-reduce that ends the pass carries it."""
         is_last = self.context.state.is_last_backward
         self._expected.update(self._arrivals)
         self._arrivals.clear()
@@ -290,7 +290,7 @@ class ParamStore:
         self._reduce_full()
         if due := [chunk for chunk in self._chunks if chunk.gradient.written and self._is_due(chunk)]:
             self._pager.reduce(due)
-        has_news = self._serve_if(is_last or self.zero_stage >= 2 or self.offloads, Remaining.NOTHING, has_news)
+        has_news = self._join_others_if(is_last or self.zero_stage >= 2 or self.offloads, Remaining.NOTHING, has_news)
         self._is_accumulating = True
         if is_last or not self._pager.auto:  # `auto` finishes them when it needs their room
             self._pager.reductions.finish()
@@ -332,7 +332,7 @@ class ParamStore:
                 self._chunk_of[param].gradient.ensure_shard()
 
     def gradient_of(self, param_slice: ParamSlice) -> torch.Tensor | None:
-        """As far as it has been reduced."""
+        """The slice's part of the gradient shard, which lacks whatever has yet to be reduced."""
         bucket = self._chunk_of[param_slice.param].gradient
         bucket.finish_update()
         return param_slice.view(bucket.shard) if bucket.has_shard and bucket.shard is not None else None
@@ -413,7 +413,7 @@ class ParamStore:
             wait()
 
     def settle_places(self) -> None:
-        """After a step, once its gradients are dropped and need not move along."""
+        """Moves chunks between host and device. Call it after a step, once the gradients are dropped."""
         if self._has_stepped:
             self._has_stepped = False
             resident = [chunk for chunk in self._chunks if chunk not in self._unit_of]
