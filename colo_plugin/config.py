@@ -65,6 +65,7 @@ class Settings:
     cp_degree: int | None = None
     ep_degree: int | None = None
     offload_activations: bool | None = None
+    async_save: bool | None = None
 
     @property
     def leaves_layout_open(self) -> bool:
@@ -184,4 +185,5 @@ _READERS: dict[str, Any] = {
     "tp_plan": _read_plan,
     "offload_activations": lambda value: _read_choice(value, (True, False)),
     "fused_kernels": lambda value: _read_choice(value, (True, False)),
+    "async_save": lambda value: _read_choice(value, (True, False)),
 }

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from colo_plugin.tensor.deferred import realize
@@ -66,10 +67,8 @@ def read_torch(path: Path, mmap: bool = False) -> Any:
         raise CheckpointError(f"{path} is missing or damaged ({type(error).__name__}: {error}). {EARLIER}") from error
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, torch.Tensor], get: Callable[[torch.Tensor], torch.Tensor] = realize
-) -> None:
-    """Write a safetensors file one tensor at a time; the library's own writer needs all of them in memory at once."""
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+    """Write a safetensors file, and return its hash. The library's own writer needs all tensors in memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # widest first keeps each one aligned
     for name in names:
@@ -78,10 +77,17 @@ def write_tensors(
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    digest = xxhash.xxh3_64()
     with replacing(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+
+        def write(data: Any) -> None:
+            digest.update(data)
+            file.write(data)
+
+        write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(get(tensors[name]).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            write(realize(tensors[name]).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def map_tensors(path: Path) -> dict[str, torch.Tensor]:

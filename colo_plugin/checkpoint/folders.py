@@ -63,10 +63,12 @@ def _scratch(parent: Path, name: str) -> Iterator[Path]:
     with locked(staging / _IN_USE):
         scratch = staging / f"{_SAVE}{name}.{uuid.uuid4().hex[:12]}"
         scratch.mkdir()
+        process = os.getpid()
         try:
             yield scratch
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, this gives the room back
+            if os.getpid() == process:  # not in a child that was forked during a background write
+                shutil.rmtree(scratch, ignore_errors=True)  # on a full disk, this gives the room back
 
 
 def discard(folder: Path) -> None:
@@ -91,17 +93,27 @@ def _drafting(parent: Path, target: Path, world: Group) -> Iterator[Path]:
 
 
 @contextmanager
-def staged(folder: Path, world: Group) -> Iterator[Path]:
-    """All ranks write into the given folder, which becomes `folder` once all of them have succeeded."""
+def staged(folder: Path, world: Group, replaces: str | None = None, at_end: Group | None = None) -> Iterator[Path]:
+    """All ranks write into the given folder, which becomes `folder` once all of them have succeeded.
+
+    With `replaces`, an existing folder stays, with its other files, and loses the entries that match that pattern.
+    `at_end` is the group of the threads that leave the block, if others than those that enter it.
+    """
+    at_end = at_end or world
+    is_within = replaces is not None and world.broadcast_object(folder.exists(), "the checkpoint's folder")
     with ExitStack() as stack:
-        draft = stack.enter_context(_drafting(folder.parent, folder, world))
+        drafting = _drafting(folder, folder.resolve(), world) if is_within else _drafting(folder.parent, folder, world)
+        draft = stack.enter_context(drafting)
         yield draft
-        world.barrier("every rank having written the checkpoint")
-        with world.failing_together(f"finishing {folder}"), stack:
-            if world.index == 0:
+        at_end.barrier("every rank having written the checkpoint")
+        with at_end.failing_together(f"finishing {folder}"), stack:
+            if at_end.index == 0:
                 _flush_to_disk(*draft.rglob("*"), draft)
-                _replace(folder, draft)
-                _flush_to_disk(folder.parent)
+                if replaces is not None and folder.exists():  # the script may have made it meanwhile
+                    _merge(folder, draft, replaces)
+                else:
+                    _replace(folder, draft)
+                    _flush_to_disk(folder.parent)
 
 
 def _replace(folder: Path, draft: Path) -> None:
@@ -116,20 +128,11 @@ def _replace(folder: Path, draft: Path) -> None:
                 old.rename(folder)
 
 
-@contextmanager
-def staged_within(folder: Path, replaces: str, world: Group) -> Iterator[Path]:
-    """The same for a folder that must stay, with its other files. Entries that match `replaces` go."""
-    with ExitStack() as stack:
-        draft = stack.enter_context(_drafting(folder, folder.resolve(), world))
-        yield draft
-        world.barrier("every rank having written the checkpoint")
-        with world.failing_together(f"finishing {folder}"), stack:
-            if world.index == 0:
-                _flush_to_disk(*draft.rglob("*"), draft)
-                with locked(folder / STAGING / _RENAMING, is_exclusive=True):
-                    _move_in(folder, replaces)
-                    draft.rename(folder / _SEALED)
-                    _move_in(folder, replaces)
+def _merge(folder: Path, draft: Path, replaces: str) -> None:
+    with locked(folder / STAGING / _RENAMING, is_exclusive=True):
+        _move_in(folder, replaces)
+        draft.rename(folder / _SEALED)
+        _move_in(folder, replaces)
 
 
 def finish_moving(folder: Path, replaces: str) -> None:

@@ -49,11 +49,20 @@ def locked(path: Path, is_exclusive: bool = False) -> Iterator[Lock]:
     """Wait for the lock. Its last holder removes the file, and the file's folder if that is then empty."""
     with _acquire(path, fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) as file:
         lock = Lock(file)
+        process = os.getpid()
         try:
             yield lock
         finally:
-            with suppress(OSError):
-                if lock.make_exclusive() and _is_at(file, path):
-                    path.unlink()
-                    file.close()  # NFS keeps an open file in its folder
-                    path.parent.rmdir()
+            if os.getpid() == process:  # a child that was forked meanwhile shares the lock, and must leave it alone
+                _release(lock, path)
+
+
+def _release(lock: Lock, path: Path) -> None:
+    with suppress(OSError):
+        is_last = lock.make_exclusive() and _is_at(lock.file, path)
+        if is_last:
+            path.unlink()
+        fcntl.flock(lock.file, fcntl.LOCK_UN)  # closing would not do, while a loader's worker has the file open too
+        if is_last:
+            lock.file.close()  # NFS keeps an open file in its folder
+            path.parent.rmdir()

@@ -18,9 +18,9 @@ from colo_plugin.checkpoint.files import (
     read_json,
     read_torch,
     write_json,
-    write_tensors,
 )
 from colo_plugin.checkpoint.nested import from_json, to_json
+from colo_plugin.checkpoint.writer import Writer
 from colo_plugin.comm.group import Group
 
 VERSION = 2
@@ -57,6 +57,7 @@ def save_optimizer_state(
     shapes: Mapping[str, Sequence[int]],
     about: dict[str, Any],
     world: Group,
+    writer: Writer,
 ) -> None:
     """`held` and `owned` leave out what an earlier rank also holds. `owned` is the state of whole parameters."""
     file = f"colo_optimizer-{world.index:05d}.safetensors"
@@ -65,7 +66,7 @@ def save_optimizer_state(
         pieces = {name: {"file": file} | _piece(name, state, tensors) for name, state in held.items()}
         states = {name: {"file": file, "state": _tree(name, state, tensors)} for name, state in owned.items()}
         if tensors:
-            write_tensors(folder / file, tensors)
+            writer.write(folder / file, tensors)
     everyone = world.all_gather_object((pieces, states), "the optimizer's index")
     parameters: dict[str, dict[str, Any]] = {
         name: {"shape": list(shape), "pieces": []} for name, shape in shapes.items()

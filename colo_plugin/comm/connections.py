@@ -21,6 +21,7 @@ from colo_plugin.comm.group import Channel, Group, world_rank, world_size
 from colo_plugin.comm.interface import on_nccl_interface
 from colo_plugin.comm.watchdog import Ring, Watchdog
 
+BACKGROUND = "colo-background"  # the description of the process group that async_save's threads use
 SMALLEST_SLOT = 2**13  # bytes
 _SECONDS_AT_EXIT = 0.25
 Rows = tuple[tuple[int, ...], ...]  # disjoint sets of ranks, one group each
@@ -65,6 +66,7 @@ class Connections:
 
     def __init__(self) -> None:
         self.entries: dict[tuple[Rows, torch.device, timedelta], _Entry] = {}
+        self.background: dict[timedelta, Group] = {}
         ring = _make_ring()
         self.detector = DeadlockDetector(self._count_started) if world_size() > 1 else None
         self.watchdog = Watchdog(ring, self.detector)
@@ -126,6 +128,19 @@ def _connections_of(world: object) -> Connections:
 def connections() -> Connections:
     """A script may destroy its world and set up another, which then starts afresh."""
     return _connections_of(dist.group.WORLD)
+
+
+def background_group(timeout: timedelta) -> Group:
+    """All ranks, over gloo connections that the training thread never uses. Every rank's training thread calls it."""
+    if world_size() == 1:
+        return Group.alone()
+    known = connections()
+    if timeout not in known.background:
+        assert known.detector is not None
+        with known.detector.during("connecting"), _making_groups():
+            host = dist.new_group(timeout=timeout, backend="gloo", group_desc=BACKGROUND)
+        known.background[timeout] = Group("background", range(world_size()), Channel(host, host))
+    return known.background[timeout]
 
 
 def world_group(device: torch.device, timeout: timedelta) -> Group:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from colo_plugin.comm.connections import BACKGROUND
 from colo_plugin.comm.dims import BATCH, ParallelDims
 from colo_plugin.comm.group import Group
 from colo_plugin.config import refuse
@@ -95,7 +96,7 @@ class WorldCalls:
         def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             detector = self.world.channel.detector
             is_the_plugins = detector is not None and detector.operation
-            if is_the_plugins or group.size() < self.world.size:
+            if is_the_plugins or group.group_desc == BACKGROUND or group.size() < self.world.size:
                 return method(group, *args, **kwargs)
             if name != "barrier":
                 self._warn()

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from colo_plugin.checkpoint.extent import Extent
-from colo_plugin.checkpoint.gather import Gatherer
+from colo_plugin.checkpoint.gather import Gatherer, Held
+from colo_plugin.checkpoint.resharding import Resharder
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.engine.engine import Engine
 from colo_plugin.params.adoption import release
@@ -96,16 +97,7 @@ class ShardedModel:
             with group.failing_together("saving the model"), self.engine.device.on_host():
                 yield None if group.index else lambda spec: _on_host_later(lent[spec.name])
             return
-        if group.size == self.engine.mesh.world.size > 1:
-            self.engine.gradients.check_edits()
-        held = {}
-        for param in self.params:
-            if param.storage is not None:
-                start, stop, values = param.storage.stored(param)
-                if start < stop or not param.spec.shape.numel():
-                    held[param.spec.name] = (Extent(param.layout.block(world_rank()), start, stop), values)
-        self.engine.buffers.share_across_stages()
-        gatherer = Gatherer(held, group)
+        gatherer = Gatherer(self._held(group), group)
         with group.failing_together("saving the model"), self.engine.device.on_host():
             if group.index:
                 gatherer.serve()
@@ -115,6 +107,29 @@ class ShardedModel:
                 yield lambda spec: gatherer.deferred(spec.name, spec.shape, spec.dtypes.stored)
             finally:
                 gatherer.dismiss()
+
+    @contextmanager
+    def resharding(self) -> Iterator[tuple[dict[str, torch.Tensor], Resharder]]:
+        """On every rank, a `state_dict` of deferred tensors, and the object that fetches their values."""
+        world, device = self.engine.mesh.world, self.engine.device
+        resharder = Resharder(self._held(world), world)
+        device.synchronize()
+        with device.on_host(), device.all_cores():
+            state = self.whole_state(lambda spec: resharder.deferred(spec.name, spec.shape, spec.dtypes.stored))
+            yield state, resharder
+
+    def _held(self, group: Group) -> Held:
+        """This rank's pieces of the weights, once edits and buffers are up to date."""
+        if group.size == self.engine.mesh.world.size > 1:
+            self.engine.gradients.check_edits()
+        held = {}
+        for param in self.params:
+            if param.storage is not None:
+                start, stop, values = param.storage.stored(param)
+                if start < stop or not param.spec.shape.numel():
+                    held[param.spec.name] = (Extent(param.layout.block(world_rank()), start, stop), values)
+        self.engine.buffers.share_across_stages()
+        return held
 
     def holds_whole(self, param: ManagedParam) -> bool:
         """Whether every rank stores all of it."""

@@ -22,6 +22,7 @@ from colo_plugin.checkpoint.optimizer_state import (
     StockState,
     save_optimizer_state,
 )
+from colo_plugin.checkpoint.writer import Writer
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.engine.bnb_optimizers import Overrides, derives_from_bnb, join_pieces, overrides_of
 from colo_plugin.engine.loss_scale import LossScale
@@ -69,7 +70,9 @@ class OptimizerCheckpoint:
         ours = {spec.name: tuple(spec.shape) for spec in specs}
         return ours | {name: tuple(parameter.shape) for name, parameter in self._others().items()}
 
-    def save(self, folder: Path, extra: dict[str, Any], group: Group | None = None) -> None:
+    def save(
+        self, folder: Path, extra: dict[str, Any], group: Group | None = None, writer: Writer | None = None
+    ) -> None:
         """Every rank of `group` calls it: the world, or one rank that holds all of the state."""
         self.sharded.follow_script()
         with self.engine.device.on_host():
@@ -104,8 +107,10 @@ class OptimizerCheckpoint:
             "num_updates": self.engine.context.state.num_updates,
             "seed": self.engine.seed,
         }
-        with self.engine.device.on_host():
-            save_optimizer_state(folder, held, owned, self._shapes(), about | extra, group or self.engine.mesh.world)
+        group = group or self.engine.mesh.world
+        self.engine.device.synchronize()
+        with self.engine.device.on_host(), self.engine.device.all_cores():
+            save_optimizer_state(folder, held, owned, self._shapes(), about | extra, group, writer or Writer())
 
     def load(self, folder: Path, stock_name: str) -> dict[str, Any]:
         """Load the plugin's format, or else torch's from `stock_name`. Returns what the index says about the run."""

@@ -32,6 +32,7 @@ class ColoPlugin:
         cp_degree: int | None = None,
         ep_degree: int | None = None,
         offload_activations: bool | None = None,
+        async_save: bool | None = None,
         **unknown: Any,
     ) -> None:
         given = {key: value for key, value in locals().items() if key not in ("self", "unknown") and value is not None}

@@ -15,7 +15,9 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from colo_plugin.comm.connections import ranks_per_machine, world_group
+from colo_plugin.checkpoint.snapshot import Snapshot
+from colo_plugin.checkpoint.writer import SnapshotWriter
+from colo_plugin.comm.connections import background_group, ranks_per_machine, world_group
 from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.comm.group import Group, world_size
 from colo_plugin.comm.mesh import ParallelMesh
@@ -103,6 +105,7 @@ class Session:
         self.estimate: Estimate | None = None  # the planner's, for the report
         self.mesh: ParallelMesh | None = None
         self.unsynced: set[int] = set()  # the ids of the models that are inside `no_sync`
+        self.snapshot = Snapshot()  # empty until async_save fills it
         self._shared: SharedEngine | None = None
         self._let_go: Callable[[], SharedEngine | None] = _nothing
 
@@ -157,6 +160,11 @@ class Session:
             self._let_go = _nothing
             _ENGINES.add(shared)
         return shared
+
+    def snapshot_writer(self) -> SnapshotWriter:
+        """For one save. Every rank calls it, once the last save has been written."""
+        self.snapshot.restart(self.ensure_engine().device.pinned_bytes)
+        return SnapshotWriter(self.snapshot, background_group(self.driver.timeout))
 
     def shard(self, model: nn.Module) -> ShardedModel:
         model = ddp.unwrap(model)

@@ -27,6 +27,7 @@ class Deferred(torch.Tensor):
 
     source: Callable[[], torch.Tensor]
     kept: torch.Tensor | None = None  # the values, once they were edited or their address was taken
+    inputs: Sequence[torch.Tensor] = ()  # of the view or copy that made it
     is_private_copy = False
     lends_storage = False  # otherwise, code that counts bytes by storage would load it
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -102,6 +103,7 @@ class Deferred(torch.Tensor):
             else:
                 results = [cls.derive(x, device, lambda i=i: run()[i]) for i, x in enumerate(like)]  # type: ignore[misc]
             for result in results:
+                result.inputs = tensors
                 result.is_private_copy = is_copy
                 result.lends_storage = tensors[0].lends_storage  # type: ignore[attr-defined]
             return results[0] if isinstance(like, torch.Tensor) else results
@@ -142,6 +144,13 @@ def unreadable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, m
         raise RuntimeError(message)
 
     return Deferred(shape, dtype, device, refuse)
+
+
+def leaves_of(tensor: torch.Tensor) -> list[Deferred]:
+    """The deferred tensors that `tensor` is a view or copy of, and whose sources `realize` would call."""
+    if not isinstance(tensor, Deferred) or tensor.kept is not None:
+        return []
+    return [leaf for each in tensor.inputs for leaf in leaves_of(each)] if tensor.inputs else [tensor]
 
 
 def realize(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from tests.training import DECODER, Job, train
 SMALL = DECODER | dict(num_hidden_layers=2)
 JOB = Job(config=SMALL, args=dict(max_steps=2))
 INDEX, SHARD = "colo_optimizer.json", "colo_optimizer-00001.safetensors"
+CHECKSUMS = "colo_checksums.json"
 ZERO = dict(zero_stage=1)
 
 
@@ -78,7 +79,8 @@ CASES = [
 
 def test_damaged_or_foreign_checkpoint_is_refused_by_name(saved, tmp_path):
     for number, (kind, name, harm, *_) in enumerate(CASES):
-        harm(shutil.copytree(saved[kind], tmp_path / str(number)) / name)
+        # Without checksums, as earlier releases saved, the readers themselves must notice.
+        harm(shutil.copytree(saved[kind], tmp_path / str(number), ignore=shutil.ignore_patterns(CHECKSUMS)) / name)
 
     def refusal(number, job):
         try:

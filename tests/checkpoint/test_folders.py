@@ -44,7 +44,7 @@ def replace(folder):
 
 
 def replace_within(folder):
-    with folders.staged_within(folder, "state-.", WORLD) as draft:
+    with folders.staged(folder, WORLD, "state-.") as draft:
         fill(draft, NEW)
 
 
@@ -91,7 +91,7 @@ def test_a_job_that_starts_or_saves_under_the_same_name_leaves_a_running_save_al
         assert not is_killed_at(-1, lambda: (folders.recover(tmp_path), replace(folder)))
         assert read(folder) == NEW
     assert read(folder) == OLD
-    with folders.staged_within(folder, "state-.", WORLD) as draft:
+    with folders.staged(folder, WORLD, "state-.") as draft:
         fill(draft, OLD)
         assert not is_killed_at(-1, lambda: replace_within(folder))
     assert read(folder) == OLD and not list(tmp_path.rglob(".colo*"))

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 
 from colo_plugin import ColoPlugin
-from colo_plugin.checkpoint import optimizer_state
+from colo_plugin.checkpoint import writer
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import DECODER, Job, assert_same_updates, pad, saved_weights, starting_weights, token_rows
 
@@ -60,7 +60,7 @@ def test_failed_save_leaves_the_last_state_in_place(tmp_path, is_automatic):
             raise OSError(errno.ENOSPC, "No space left on device")
 
         if is_full:
-            optimizer_state.write_tensors = full_disk
+            writer.write_tensors = full_disk
         project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=1)
         loop(TP[1], steps, tmp_path, project=project if is_automatic else None)
 

@@ -71,7 +71,7 @@ def test_run_resumes_from_stock_and_on_another_layout_at_every_step(tmp_path):
         (1, dict(placement="cpu")),
     ]
     assert_relay_ends_like_stock(JOB, tmp_path, layouts)
-    ours = {path.name for path in (tmp_path / "checkpoint-5").glob("colo_*")}
+    ours = {path.name for path in (tmp_path / "checkpoint-5").glob("colo_optimizer*")}
     assert ours == {"colo_optimizer.json", "colo_optimizer-00000.safetensors", "colo_optimizer-00001.safetensors"}
 
 

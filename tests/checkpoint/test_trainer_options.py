@@ -33,7 +33,7 @@ def test_best_model_is_kept_and_loaded_at_the_end(tmp_path):
     (oracle,), want = train(job)
     ranks, got = train(job, 2, dict(zero_stage=3), tmp_path)
     assert ranks[0]["after"] == oracle["after"] == ["checkpoint-2"]
-    assert not list(tmp_path.glob("checkpoint-2/colo_*"))
+    assert not list(tmp_path.glob("checkpoint-2/colo_optimizer*"))
     assert_same_updates(starting_weights(job), got, want)
     torch.testing.assert_close(got, saved_weights(tmp_path / "checkpoint-2"), rtol=0, atol=0)
 

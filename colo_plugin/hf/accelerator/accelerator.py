@@ -14,6 +14,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, DynamoBackend
 from torch import nn
 
+from colo_plugin.checkpoint import background
 from colo_plugin.comm.dims import layout_problems
 from colo_plugin.compiled import requests
 from colo_plugin.compiled.layers import compiler_of
@@ -158,6 +159,7 @@ class ColoAccelerator(ReplicasAsProcesses):
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
+        background.wait()
         loop_watch.stop()
         super().end_training()
 
@@ -232,6 +234,10 @@ class ColoAccelerator(ReplicasAsProcesses):
         return loop_state.save(
             self, output_dir, lambda folder: super(ColoAccelerator, self).save_state(folder, **kwargs)
         )
+
+    def wait_for_save(self) -> None:
+        """With async_save, wait until the last `save_state` is on disk, or raise its failure. Any rank may call it."""
+        background.wait()
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         loop_state.load(

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from colo_plugin.checkpoint import background
 from colo_plugin.hf.trainer.loader_workers import shield_workers
 from colo_plugin.hf.trainer.stop_signal import Handler, StopSignal
 from colo_plugin.params.patches import Patches
@@ -63,7 +64,13 @@ class LoopSignal:
         else:
             self.longest_step = max(self.longest_step, now - self.last_step_at)
         self.last_step_at = now
-        if not self.is_agreed and accelerator.colo.ensure_mesh().world.any(self.is_set, "the optimizer's step"):
+        if self.is_agreed:
+            return
+        flags = [self.is_set, background.has_failed()]  # one message serves both
+        is_set, has_failed = accelerator.colo.ensure_mesh().world.all_reduce_max(flags, "the optimizer's step")
+        if has_failed:
+            background.wait()
+        if is_set:
             self.is_agreed = True
             self._restart_timer()
             self._stop_at_next_step(accelerator)
@@ -134,6 +141,7 @@ class LoopSignal:
         self.saved_to, self.loaded_from = world.broadcast_object((self.saved_to, self.loaded_from), "where to save")
         if save := self._choose_save(accelerator):
             outcome = f"Saved the state to {save()}."
+            background.wait()
         else:
             outcome = "Nothing was saved: give the Accelerator a project_dir, or call save_state once."
         world.barrier("the end of the save")  # the launcher ends the other ranks once one has exited
@@ -143,5 +151,6 @@ class LoopSignal:
 
 
 def _give_up() -> None:
+    background.join()
     print("[colo] No training step followed the SIGTERM, so nothing was saved. Exiting.", file=sys.stderr, flush=True)
     os._exit(StopSignal.EXIT_STATUS)

@@ -9,12 +9,14 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from colo_plugin.checkpoint import folders
+from colo_plugin.checkpoint import background, checksums, folders
 from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_json, read_torch, replacing
 from colo_plugin.checkpoint.optimizer_state import INDEX_NAME
+from colo_plugin.checkpoint.writer import Writer, writing_checkpoint
 from colo_plugin.comm.group import Group
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.engine.optimizer_checkpoint import OptimizerCheckpoint
@@ -53,9 +55,9 @@ def _optimizer_folder(folder: Path, number: int) -> Path:
     return folder / f"optimizer_{number}" if number else folder
 
 
-def _numbered(accelerator: Any) -> dict[int, Path]:
+def _numbered(parent: Path) -> dict[int, Path]:
     """The automatically named checkpoints."""
-    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+    found = parent.glob("checkpoint_*")
     return {int(number): path for path in found if (number := path.name.removeprefix("checkpoint_")).isdigit()}
 
 
@@ -63,6 +65,7 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
     mesh, engine, project = accelerator.colo.ensure_mesh(), accelerator.colo.engine, accelerator.project_configuration
     if not project.automatic_checkpoint_naming and output_dir is None:
         raise ValueError("save_state needs an output_dir, or automatic_checkpoint_naming in the project configuration.")
+    background.wait()
     attendance = None
     if engine and mesh.world.size > 1 and not mesh.dims.splits_weights and engine.store.zero_stage == 0:
         name = "" if project.automatic_checkpoint_naming else os.path.abspath(output_dir or "")
@@ -74,7 +77,8 @@ def save(accelerator: Any, output_dir: str | None, save_the_rest: Callable[[str]
     automatic = f"{accelerator.project_dir}/checkpoints/checkpoint_{project.iteration}"
     folder = Path(automatic if project.automatic_checkpoint_naming else output_dir or "")
     if attendance is None or is_together:
-        _write_checkpoint(accelerator, folder, save_the_rest, mesh.world)
+        writer = accelerator.colo.snapshot_writer() if engine and accelerator.colo.given.async_save else Writer()
+        _write_checkpoint(accelerator, folder, save_the_rest, mesh.world, writer)
     elif mesh.world.index == 0:
         _write_alone(accelerator, folder, save_the_rest, attendance)
     elif attendance.have_others_left:
@@ -91,7 +95,7 @@ def _write_alone(accelerator: Any, folder: Path, save_the_rest: Callable[[str], 
     try:
         if attendance.have_others_left:  # they may be about to make it, and it must then not be replaced
             folder.mkdir(parents=True, exist_ok=True)
-        _write_checkpoint(accelerator, folder, save_the_rest, Group.alone(), attendance.have_others_left)
+        _write_checkpoint(accelerator, folder, save_the_rest, Group.alone(), Writer(), attendance.have_others_left)
         written = os.fspath(folder)
     finally:
         attendance.announce_folder(written)
@@ -127,7 +131,12 @@ def _write_own_part(
 
 
 def _write_checkpoint(
-    accelerator: Any, folder: Path, save_the_rest: Callable[[str], Any], world: Group, has_others_files: bool = False
+    accelerator: Any,
+    folder: Path,
+    save_the_rest: Callable[[str], Any],
+    world: Group,
+    writer: Writer,
+    has_others_files: bool = False,
 ) -> None:
     project, optimizers = accelerator.project_configuration, _optimizers(accelerator)
     is_automatic = project.automatic_checkpoint_naming
@@ -137,9 +146,10 @@ def _write_checkpoint(
     if exists and is_automatic and not has_others_files:
         raise ValueError(f"{folder} already exists. Call load_state first, or set the project's iteration past it.")
     stale = _SHARED_FILES if has_others_files else _STATE_FILES
-    with folders.staged_within(folder, stale, world) if exists else folders.staged(folder, world) as draft:
+    rotate = partial(_rotate, folder.absolute(), project.total_limit if is_automatic else None)
+    with writing_checkpoint(folder, world, writer, rotate, stale) as draft:
         left = _write_own_part(accelerator, draft, save_the_rest, world)
-        state_models.save(_models(accelerator), left, draft, world)
+        state_models.save(_models(accelerator), left, draft, world, writer)
         position = {
             "microbatches_into_step": accelerator.step % accelerator.gradient_accumulation_steps,
             "scheduler_repeats": [getattr(scheduler, "num_repeats", 1) for scheduler in accelerator._schedulers],
@@ -148,12 +158,14 @@ def _write_checkpoint(
         for number, optimizer in enumerate(optimizers):
             with world.failing_together(f"writing {folder}"):
                 _optimizer_folder(draft, number).mkdir(exist_ok=True)
-            optimizer.save(_optimizer_folder(draft, number), position, world)
-    with world.failing_together(f"deleting old checkpoints from {folder.parent}"):
-        if is_automatic and project.total_limit and world.index == 0:
-            older = [path for _, path in sorted(_numbered(accelerator).items()) if path != folder]
-            for path in older[: max(len(older) + 1 - project.total_limit, 0)]:
-                folders.discard(path)
+            optimizer.save(_optimizer_folder(draft, number), position, world, writer)
+
+
+def _rotate(newest: Path, limit: int | None) -> None:
+    if limit:
+        older = [path for _, path in sorted(_numbered(newest.parent).items()) if path != newest]
+        for path in older[: max(len(older) + 1 - limit, 0)]:
+            folders.discard(path)
 
 
 def _is_from_first_release(folder: Path) -> bool:
@@ -174,6 +186,7 @@ def _load_optimizers(optimizers: list[OptimizerCheckpoint], folder: Path) -> dic
 
 def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = True) -> None:
     world, project = accelerator.colo.ensure_mesh().world, accelerator.project_configuration
+    background.wait()
     world.require_all("load_state")
     with world.failing_together("clearing an interrupted save"):
         if project.automatic_checkpoint_naming and world.index == 0:
@@ -188,6 +201,7 @@ def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = T
         with world.failing_together(f"opening {folder}"):
             if world.index == 0:
                 folders.finish_moving(folder, _STATE_FILES)
+        checksums.verify(folder, world)
         for number in range(len(accelerator._schedulers)):
             read_torch(folder / (f"scheduler_{number}.bin" if number else "scheduler.bin"))
         is_old = _is_from_first_release(folder)
@@ -209,7 +223,7 @@ def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = T
     repeats = about.get("scheduler_repeats", [about["num_ranks"]] * len(accelerator._schedulers))
     for scheduler, before in zip(accelerator._schedulers, repeats, strict=False):
         _keep_pace(scheduler, before)
-    if project.automatic_checkpoint_naming and (numbered := _numbered(accelerator)):
+    if project.automatic_checkpoint_naming and (numbered := _numbered(Path(accelerator.project_dir, "checkpoints"))):
         project.iteration = max(project.iteration, max(numbered) + 1)
 
 

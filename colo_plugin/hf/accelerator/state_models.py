@@ -13,12 +13,14 @@ import psutil
 import torch
 
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_torch
+from colo_plugin.checkpoint.writer import Writer
 from colo_plugin.comm.connections import ranks_per_machine
 from colo_plugin.comm.group import Group, world_rank
 from colo_plugin.config import format_bytes
 from colo_plugin.engine.gathering import gathered
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.models import saving
+from colo_plugin.hf.models.weight_files import write_weights
 
 logger = logging.getLogger("colo_plugin")
 Hook = Callable[..., Any]
@@ -77,15 +79,15 @@ def run_save_hooks(models: list[ShardedModel], hooks: list[Hook], draft: Path, w
             left.append(next(same, None))
             if left[-1] is None and world_rank() == 0:
                 _folder_of(draft, number).mkdir(exist_ok=True)
-                saving.write_weights(state, _folder_of(draft, number), max_file_bytes=2**63)
+                write_weights(state, _folder_of(draft, number), max_file_bytes=2**63)
     return world.broadcast_object(left, "the weights that the hooks left")
 
 
-def save(models: list[ShardedModel], left: list[int | None], draft: Path, world: Group) -> None:
+def save(models: list[ShardedModel], left: list[int | None], draft: Path, world: Group, writer: Writer) -> None:
     for number, index in enumerate(left):
         if index is not None:
             with world.failing_together(f"writing {draft.name}"):
-                saving.save_weights(models[index], _folder_of(draft, number))
+                saving.save_weights(models[index], _folder_of(draft, number), writer=writer)
 
 
 def run_load_hooks(models: list[ShardedModel], hooks: list[Hook], folder: Path, world: Group) -> list[ShardedModel]:

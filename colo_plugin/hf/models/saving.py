@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,18 +18,22 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.logging import set_tqdm_hook
 
-from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing, write_json, write_tensors
+from colo_plugin.checkpoint import background, checksums
+from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing
+from colo_plugin.checkpoint.writer import SnapshotWriter, Writer
 from colo_plugin.comm.group import world_rank
 from colo_plugin.engine.model import ShardedModel
 from colo_plugin.hf.bootstrap.loading import lazy_loading
 from colo_plugin.hf.models import prompts
 from colo_plugin.hf.models.four_bit_state import as_bitsandbytes, refuse_parts, without_four_bit
+from colo_plugin.hf.models.weight_files import snapshot_weights, write_weights
 from colo_plugin.hf.models.whole_weights import State, is_whole_here, on_the_writer, saving_group, show
 from colo_plugin.params.patches import Patches
 from colo_plugin.params.spec import ParamSpec
 from colo_plugin.tensor.deferred import Deferred, realize, unreadable
 
 logger = logging.getLogger("colo_plugin")
+MAX_SHARD_SIZE = "5GB"
 
 
 def is_peft(model: Any) -> bool:
@@ -42,19 +45,24 @@ def has_adapters(model: Any) -> bool:
     return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
-def save_model(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
+def save_model(sharded: ShardedModel, folder: Path, writer: Writer | None = None) -> None:
     """As the Trainer does: through a transformers or peft model's `save_pretrained`, which may be the script's."""
     model: Any = sharded.root
     is_pretrained = isinstance(model, PreTrainedModel) or is_peft(model)
     if not (is_pretrained and _saves_in_its_own_way(model)):
-        save_weights(sharded, folder, max_shard_size)
+        save_weights(sharded, folder, writer=writer)
     elif not (is_whole_here(sharded) and world_rank()):
         model.save_pretrained(os.fspath(folder), state_dict=None, is_main_process=True)
 
 
-def save_weights(sharded: ShardedModel, folder: Path, max_shard_size: int | str = "5GB") -> None:
-    """In the library's own format, whatever the model's class would do."""
-    _stream(sharded, sharded.root, folder, max_shard_size=max_shard_size)
+def save_weights(
+    sharded: ShardedModel, folder: Path, max_shard_size: int | str = MAX_SHARD_SIZE, writer: Writer | None = None
+) -> None:
+    """In the library's own format, whatever the model's class would do. `writer` is that of a checkpoint."""
+    if isinstance(writer, SnapshotWriter) and not has_adapters(sharded.root) and not sharded.is_lent:
+        _snapshot(sharded, folder, convert_file_size_to_int(max_shard_size), writer)
+    else:
+        _stream(sharded, sharded.root, folder, writer, max_shard_size=max_shard_size)
 
 
 def save_pretrained(
@@ -69,7 +77,7 @@ def save_pretrained(
     given = inspect.signature(method).bind(*args, **options).arguments
     options = given.pop("kwargs", {}) | given
     options.pop("is_main_process", None)
-    return _stream(sharded, model, Path(options.pop("save_directory")), **options)
+    return _stream(sharded, model, Path(options.pop("save_directory")), None, **options)
 
 
 def _saves_in_its_own_way(model: Any) -> bool:
@@ -109,11 +117,14 @@ def _stream(
     sharded: ShardedModel,
     model: Any,
     folder: Path,
-    max_shard_size: int | str = "5GB",
+    writer: Writer | None,
+    /,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
     state_dict: State | None = None,
     **options: Any,
 ) -> None:
     """One tensor at a time, so the model need not fit in the first rank's memory."""
+    background.join()  # it may be writing to the same folder
     group = saving_group(sharded)
     if group.size == 1 and world_rank():
         return
@@ -132,7 +143,19 @@ def _stream(
         state = as_bitsandbytes(model, state)
         if isinstance(model, PreTrainedModel):
             _save_all_but_weights(model, folder, options)
-        write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size))
+        write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size), writer)
+
+
+def _snapshot(sharded: ShardedModel, folder: Path, max_file_bytes: int, writer: SnapshotWriter) -> None:
+    """Each rank takes a share of the same tensors into host memory, and later writes them."""
+    model, world = sharded.root, sharded.engine.mesh.world
+    with sharded.resharding() as (state, resharder):
+        with world.failing_together(f"writing {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            if world.index == 0 and isinstance(model, PreTrainedModel):
+                _save_all_but_weights(model, folder, {})
+        tensors = as_saved(model, as_bitsandbytes(model, state))
+        snapshot_weights(tensors, folder, max_file_bytes, writer, resharder, world)
 
 
 def _save_all_but_weights(model: Any, folder: Path, options: dict[str, Any]) -> None:
@@ -147,6 +170,7 @@ def _save_all_but_weights(model: Any, folder: Path, options: dict[str, Any]) -> 
             if path.is_file() and path.suffix != ".safetensors":
                 target = folder / path.relative_to(scratch)
                 target.parent.mkdir(parents=True, exist_ok=True)
+                checksums.forget(folder, [path.relative_to(scratch).as_posix()])
                 with replacing(target) as file:
                     file.write(path.read_bytes())
 
@@ -176,31 +200,6 @@ def as_saved(model: Any, state: State) -> State:
     return revert_weight_conversion(
         model, {key: state[key] for key in remove_tied_weights_from_state_dict(stand_ins, model)}
     )
-
-
-def write_weights(tensors: State, folder: Path, max_file_bytes: int) -> None:
-    refuse_parts(tensors)
-    files: list[State] = [{}]
-    size = total = 0
-    for name, tensor in tensors.items():
-        nbytes = tensor.numel() * tensor.itemsize
-        if files[-1] and size + nbytes > max_file_bytes:
-            files.append({})
-            size = 0
-        files[-1][name], size, total = tensor, size + nbytes, total + nbytes
-    names = [f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" for number in range(len(files))]
-    names = [SAFE_WEIGHTS_NAME] if len(files) == 1 else names
-    for name, content in zip(names, files, strict=True):
-        write_tensors(folder / name, content)
-    if len(files) > 1:
-        weight_map = {key: name for name, content in zip(names, files, strict=True) for key in content}
-        write_json(
-            folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2
-        )
-        names.append(SAFE_WEIGHTS_INDEX_NAME)
-    for old in folder.iterdir():  # from an earlier save, they would hide the new files
-        if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?", old.name) and old.name not in names:
-            old.unlink()
 
 
 def load_model(sharded: ShardedModel, folder: Path) -> None:

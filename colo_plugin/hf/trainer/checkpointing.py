@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import safe_globals
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
-from colo_plugin.checkpoint import files, folders
+from colo_plugin.checkpoint import background, checksums, files, folders
+from colo_plugin.checkpoint.snapshot import Snapshot
+from colo_plugin.checkpoint.writer import SnapshotWriter, Writer, writing_checkpoint
 from colo_plugin.engine.loss_scale import LossScale
 from colo_plugin.engine.optimizer_checkpoint import OptimizerCheckpoint
 from colo_plugin.hf.models import saving
 from colo_plugin.hf.session import Session
+from colo_plugin.hf.trainer.async_save import reasons_to_block
 from colo_plugin.params.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
+_TRAINING_FILES = ("colo_optimizer*", OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth")
+_WEIGHT_FILES = r"(.*/)?(adapter_)?model.*\.safetensors.*"
+_WEIGHTS_ALONE = (
+    f"To go on with a fresh optimizer and schedule, delete all of {checksums.NAME}, colo_optimizer*, "
+    f"{SCHEDULER_NAME} and rng_state*.pth."
+)
 
 
 def _rng_name(rank: int, num_ranks: int) -> str:
@@ -31,8 +44,16 @@ def _rng_name(rank: int, num_ranks: int) -> str:
 
 def _holds_only_the_model(folder: Path) -> bool:
     """As `save_only_model` leaves it. A checkpoint that lacks just some of these files is damaged."""
-    patterns = ("colo_optimizer*", OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth")
-    return not any(any(folder.glob(pattern)) for pattern in patterns)
+    return not any(any(folder.glob(pattern)) for pattern in _TRAINING_FILES)
+
+
+def _rotate(newest: Path, best: Path, limit: int | None) -> None:
+    if limit and limit > 0:
+        everything = list(map(Path, sort_checkpoints(os.fspath(newest.parent), use_mtime=True)))
+        for folder in [folder for folder in everything if folder not in (newest, best)][
+            : max(len(everything) - limit, 0)
+        ]:
+            folders.discard(folder)
 
 
 class Checkpointing(Trainer):
@@ -40,8 +61,13 @@ class Checkpointing(Trainer):
 
     colo: Session
     model: Any
+    control: Any
     _colo_staging: Path | None = None
+    _colo_writer: Writer | None = None
     _colo_num_saved_ranks: int | None = None
+    _colo_may_save_async = False  # a script that calls `_save_checkpoint` itself expects the folder on return
+    _colo_has_warned = False
+    _colo_unannounced: TrainerState | None = None  # as it was at the save that is being written in the background
 
     def _colo_check_folder(self) -> None:
         world, folder = self.colo.ensure_mesh().world, Path(self.args.output_dir)
@@ -73,7 +99,7 @@ class Checkpointing(Trainer):
         folder = Path(output_dir or self.args.output_dir)
         if self.model not in self.colo.models:
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        saving.save_model(self.colo.models[self.model], folder)
+        saving.save_model(self.colo.models[self.model], folder, self._colo_writer_for(folder))
         if not self.args.should_save:
             return
         model, self.model = self.model, _Saved()
@@ -82,6 +108,11 @@ class Checkpointing(Trainer):
         finally:
             self.model = model
 
+    def _colo_writer_for(self, folder: str | Path) -> Writer | None:
+        """During a checkpoint, a subclass may save a copy elsewhere too."""
+        is_in_draft = self._colo_staging is not None and Path(folder).is_relative_to(self._colo_staging)
+        return self._colo_writer if is_in_draft else None
+
     def _get_output_dir(self, trial: Any) -> str:
         return os.fspath(self._colo_staging or super()._get_output_dir(trial))
 
@@ -89,34 +120,85 @@ class Checkpointing(Trainer):
         if self._colo_staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        background.join()  # or it would upload half of a draft
+        return super().push_to_hub(*args, **kwargs)
+
+    @contextmanager
+    def _colo_saving(self) -> Iterator[None]:
+        """Around `train`. One that raises still finishes its last checkpoint."""
+        self._colo_has_warned = False
+        try:
+            yield
+        finally:
+            background.join()
+            self._colo_unannounced = None
+            self.colo.snapshot = Snapshot()
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if not self.colo.given.async_save:
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+        world = self.colo.ensure_mesh().world
+        if self._colo_unannounced and not world.any(background.is_running(), "whether the checkpoint is written"):
+            self._colo_finish_save()
+
+        def hold_on_save(call_event: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
+            is_early = event == "on_save" and self._colo_unannounced is not None
+            return self.control if is_early else call_event(event, *args, **kwargs)
+
+        with Patches() as patches:
+            patches.set(self, "_colo_may_save_async", True)
+            patches.wrap(self.callback_handler, "call_event", hold_on_save)
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _colo_finish_save(self) -> None:
+        """Wait for the background write, and then tell the callbacks of it. Every rank calls it."""
+        state, self._colo_unannounced = self._colo_unannounced, None
+        background.wait()
+        if state is not None:
+            should_save = self.control.should_save  # this step's, which `on_save` clears
+            self.control = self.callback_handler.on_save(self.args, state, self.control)
+            self.control.should_save = should_save
+            world = self.colo.ensure_mesh().world
+            self.control.should_training_stop = world.any(self.control.should_training_stop, "what follows on_save")
+
+    def _colo_choose_writer(self) -> Writer:
+        if not (self._colo_may_save_async and self.control.should_save):
+            return Writer()
+        everyone = self.colo.ensure_mesh().world.all_gather_object(reasons_to_block(self), "how to save")
+        if not any(everyone):
+            return self.colo.snapshot_writer()
+        if self.is_world_process_zero() and not self._colo_has_warned:
+            reasons = dict.fromkeys(reason for theirs in everyone for reason in theirs)
+            logger.warning("\n  ".join(["[colo] Despite async_save, training waits for each checkpoint:", *reasons]))
+        self._colo_has_warned = True
+        return Writer()
+
     def _save_checkpoint(self, model: Any, trial: Any, **kwargs: Any) -> None:
+        self._colo_finish_save()
         run, state = Path(self._get_output_dir(trial)), self.state
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        with folders.staged(folder, self.colo.ensure_mesh().world) as draft:
-            self._colo_staging = draft.parent
-            try:
-                super()._save_checkpoint(model, trial, **kwargs)
-            finally:
-                self._colo_staging = None
-            best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
-            if state.best_global_step and (best == folder or best.exists()):
+        best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
+        has_best = bool(state.best_global_step) and (best == folder or best.exists())
+        protected = best if has_best else Path(state.best_model_checkpoint or folder)
+        rotate = partial(_rotate, folder.absolute(), protected.absolute(), self.args.save_total_limit)
+        writer = self._colo_choose_writer()
+        with writing_checkpoint(folder, self.colo.ensure_mesh().world, writer, rotate) as draft, Patches() as patches:
+            patches.set(self, "_colo_staging", draft.parent)
+            patches.set(self, "_colo_writer", writer)
+            super()._save_checkpoint(model, trial, **kwargs)
+            if has_best:
                 state.best_model_checkpoint = os.fspath(best)
                 if self.args.should_save:
                     state.save_to_json(os.fspath(draft / TRAINER_STATE_NAME))
-        if self.args.push_to_hub:
+        if isinstance(writer, SnapshotWriter):
+            self._colo_unannounced = copy.copy(state)
+            self._colo_unannounced.log_history = list(state.log_history)
+        elif self.args.push_to_hub:
             self._push_from_checkpoint(os.fspath(folder))
-        with self.colo.ensure_mesh().world.failing_together(f"deleting old checkpoints from {run}"):
-            if self.args.should_save and (self.args.save_total_limit or 0) > 0:
-                self._colo_rotate(folder)
-
-    def _colo_rotate(self, newest: Path) -> None:
-        everything = list(map(Path, sort_checkpoints(os.fspath(newest.parent), use_mtime=True)))
-        protected = (newest, Path(self.state.best_model_checkpoint or newest))
-        excess = len(everything) - self.args.save_total_limit
-        for folder in [folder for folder in everything if folder not in protected][: max(excess, 0)]:
-            folders.discard(folder)
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        self._colo_finish_save()
         best = self.state.best_model_checkpoint
         if self.args.should_save and best and self.args.save_total_limit == 1:
             # The stock method would delete these file by file, and a kill would leave the newest one torn.
@@ -127,7 +209,9 @@ class Checkpointing(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         about = {"global_batch": self.get_total_train_batch_size(self.args)}
-        OptimizerCheckpoint(self.optimizer.sharded).save(Path(output_dir), about)
+        OptimizerCheckpoint(self.optimizer.sharded).save(
+            Path(output_dir), about, writer=self._colo_writer_for(output_dir)
+        )
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
 
@@ -138,6 +222,7 @@ class Checkpointing(Trainer):
         steps = world.all_gather_object(state.get("global_step"), "the step to resume from")
         if len(set(steps)) > 1:
             raise files.CheckpointError(f"The ranks found different checkpoints, of steps {steps}. Share one folder.")
+        checksums.verify(folder, world, advice=_WEIGHTS_ALONE)
         self.accelerator.prepare_model(self.model)
         saving.load_model(self.colo.models[self.model], folder)
 
@@ -151,7 +236,10 @@ class Checkpointing(Trainer):
         """The loss scale came with the optimizer's state."""
 
     def _load_best_model(self) -> None:
-        saving.load_model(self.colo.models[self.model], Path(self.state.best_model_checkpoint))
+        folder = Path(self.state.best_model_checkpoint)
+        background.wait()
+        checksums.verify(folder, self.colo.ensure_mesh().world, only=_WEIGHT_FILES)
+        saving.load_model(self.colo.models[self.model], folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

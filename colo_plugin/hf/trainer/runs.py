@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import Trainer
 
+from colo_plugin.checkpoint import background
 from colo_plugin.comm.dims import ParallelDims
 from colo_plugin.comm.world_calls import WorldCalls
 from colo_plugin.compiled import requests
@@ -95,13 +96,14 @@ class Runs(Checkpointing):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         WorldCalls.stop_any()
+        background.wait()
         if self.model_init is None:
             self._colo_claim_model()
         self._colo_check_folder()
         self._colo_set_accumulation()
         self._colo_microbatches = []
         self._colo_is_pruned = False
-        with self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
+        with self._colo_saving(), self.colo.ensure_mesh().watchdog.watching(), self._colo_signal.listening():
             output = super().train(*args, **kwargs)
         if self._colo_is_pruned:
             raise importlib.import_module("optuna").TrialPruned

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from colo_plugin.checkpoint import background
 from colo_plugin.hf.trainer.loader_workers import shield_workers
 
 
@@ -34,6 +35,7 @@ class Handler:
     def __call__(self, *_: Any) -> None:
         if not self.note() and self._is_installed():
             self.remove()
+            background.join()
             signal.raise_signal(signal.SIGTERM)
 
 

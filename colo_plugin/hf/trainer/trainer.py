@@ -234,6 +234,7 @@ class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, Runs, Trai
         with self._colo_logging_together(self._colo_memory.headline() if will_log else None):
             super()._maybe_log_save_evaluate(*args, **kwargs)
         if is_signalled:
+            self._colo_finish_save()
             logger.warning(f"[colo] Saved step {self.state.global_step} after SIGTERM. Exiting.")
             raise SystemExit(StopSignal.EXIT_STATUS)
         if runs_callbacks:

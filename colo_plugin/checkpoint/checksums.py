@@ -1,0 +1,108 @@
+"""The size and hash of each file of a checkpoint. See docs/checkpoint-format.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from operator import index
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, write_json
+from colo_plugin.checkpoint.sharing import deal
+from colo_plugin.comm.group import Group
+
+VERSION = 1
+NAME = "colo_checksums.json"
+_MOST_NAMED = 8
+
+
+class Checksum(NamedTuple):
+    size: int
+    xxh3_64: str
+
+    @classmethod
+    def of(cls, path: Path) -> Checksum:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, xxhash.xxh3_64)
+            return cls(file.tell(), digest.hexdigest())
+
+
+def _store(folder: Path, checksums: Mapping[str, Checksum]) -> None:
+    files = {name: checksums[name]._asdict() for name in sorted(checksums)}
+    write_json(folder / NAME, {"version": VERSION, "files": files}, indent=1)
+
+
+def _read(folder: Path) -> dict[str, Checksum]:
+    """Empty for a checkpoint of the stock Trainer or of an earlier release."""
+    path = folder / NAME
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := index(content["version"])) <= VERSION:
+            return {name: Checksum(index(entry["size"]), entry["xxh3_64"]) for name, entry in content["files"].items()}
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is damaged ({type(error).__name__}: {error}). {EARLIER} Or delete it, to resume unverified."
+        ) from error
+    raise CheckpointError(
+        f"{path} has format version {version}, and this release reads {VERSION}. Upgrade colo_plugin."
+    )
+
+
+def write(folder: Path, known: Mapping[Path, Checksum], world: Group) -> None:
+    """Each rank brings the checksums that it took while writing. The first rank reads the remaining, small files."""
+    mine = {
+        path.relative_to(folder).as_posix(): checksum for path, checksum in known.items() if path.is_relative_to(folder)
+    }
+    everyone = world.all_gather_object(mine, "the checkpoint's checksums")
+    with world.failing_together(f"writing {folder / NAME}"):
+        if world.index == 0:
+            checksums = {name: checksum for theirs in everyone for name, checksum in theirs.items()}
+            for path in filter(Path.is_file, folder.rglob("*")):
+                if (name := path.relative_to(folder).as_posix()) not in checksums:
+                    checksums[name] = Checksum.of(path)
+            checksums.pop(NAME, None)  # a hook may have copied another checkpoint's
+            _store(folder, checksums)
+
+
+def forget(folder: Path, names: Iterable[str]) -> None:
+    """The script is saving these files over a checkpoint's own, which is no damage."""
+    checksums = _read(folder)
+    if kept := checksums.keys() - set(names):
+        _store(folder, {name: checksums[name] for name in kept})
+
+
+def _problem(path: Path, expected: Checksum) -> str | None:
+    try:
+        if (size := path.stat().st_size) != expected.size:
+            return f"{path} is damaged: it has {size} bytes, and was saved with {expected.size}."
+        if Checksum.of(path) != expected:
+            return f"{path} is damaged: its checksum is not the one that it was saved with."
+    except FileNotFoundError:
+        return f"{path} is missing."
+    except OSError as error:
+        return f"{path} cannot be read ({error.strerror})."
+    return None
+
+
+def verify(folder: Path, world: Group, only: str = ".*", advice: str = "") -> None:
+    """Each rank reads a share of the files that match `only`, and all ranks raise the same error."""
+    checksums: dict[str, Checksum] = {}
+    with world.failing_together(f"opening {folder}"):
+        checksums = {name: checksum for name, checksum in _read(folder).items() if re.fullmatch(only, name)}
+    share = deal({name: checksum.size for name, checksum in checksums.items()}, world.size)[world.index]
+    mine = [problem for name in share if (problem := _problem(folder / name, checksums[name]))]
+    problems = sorted(problem for theirs in world.all_gather_object(mine, "the damaged files") for problem in theirs)
+    if problems:
+        more = [f"So are {len(problems) - _MOST_NAMED} more files."] if len(problems) > _MOST_NAMED else []
+        fix = (
+            f"{EARLIER} Or copy this one again. If you edited or deleted a file on purpose, remove its entry from "
+            f"{folder / NAME}, or delete that file to resume unverified. {advice}"
+        )
+        raise CheckpointError("\n".join([*problems[:_MOST_NAMED], *more, fix.strip()]))
