@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _layout_in(path: Path) -> Layout:
-    settings, (num_ranks,), problems = read_layout(path, "num_processes")
-    refuse(problems + layout_problems(settings, num_ranks))
+    settings, (num_ranks,) = read_layout(path, "num_processes")
+    refuse(layout_problems(settings, num_ranks))
     return shrink_layout(num_ranks, settings.as_section())
 
 

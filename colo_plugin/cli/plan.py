@@ -6,15 +6,16 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
 from rich.console import Console
-from rich.table import Table
 from torch import nn
 from transformers import AutoConfig
 
-from colo_plugin.check.miniature import build_model
+from colo_plugin.check.miniature import build_model, has_optional_vision
+from colo_plugin.cli import plan_output
 from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.config import Settings, format_bytes, parse_bytes, refuse
 from colo_plugin.hf.bootstrap.launch_file import read_layout
@@ -25,12 +26,13 @@ from colo_plugin.params.structure import ModelStructure, count_elements
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.layouts import keeps_batch
-from colo_plugin.planner.longest import STEP, longest_row
-from colo_plugin.planner.rates import Rates, gpu_rates
-from colo_plugin.planner.search import estimate_layouts, name_of
+from colo_plugin.planner.longest import longest_row
+from colo_plugin.planner.rates import gpu_rates
+from colo_plugin.planner.search import estimate_layouts, without_near_duplicates
 
 LORA_RANK = 16
 MOST_DEVICES = 4096
+LEAST_WIDTH = 120  # the table's figures would be cut short in less
 
 
 def _count(text: str) -> int:
@@ -50,10 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a config.json")
     parser.add_argument("--config", type=Path, help="a launch file, whose colo: settings stay as they are")
     parser.add_argument("--gpus", type=_count, default=1, action=_NoteGiven, help="on all machines together")
-    parser.add_argument("--gpus-per-machine", type=_count, default=8, action=_NoteGiven)
-    parser.add_argument("--device-memory", default="80GiB")
+    parser.add_argument("--gpus-per-machine", type=_count, default=8, action=_NoteGiven, help="default: 8")
+    parser.add_argument("--device-memory", default="80GiB", help="of each GPU, such as 80G or 24GiB (default: 80GiB)")
     parser.add_argument("--host-memory", help="of each machine (default: 256GiB for each GPU)")
-    parser.add_argument("--seq-len", type=_count, default=2048)
+    parser.add_argument("--seq-len", type=_count, default=2048, help="tokens in a row, those of images included")
     parser.add_argument("--batch-size", type=_count, default=1, help="rows in a microbatch")
     parser.add_argument("--global-batch", type=_count, help="rows in a step (default: 8 microbatches for each GPU)")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
@@ -68,8 +70,7 @@ def _read_config(args: argparse.Namespace) -> Settings:
     """Also fills in the counts of GPUs that the flags leave out."""
     settings = Settings()
     if args.config:
-        settings, (num_processes, num_machines), problems = read_layout(args.config, "num_processes", "num_machines")
-        refuse(problems)
+        settings, (num_processes, num_machines) = read_layout(args.config, "num_processes", "num_machines")
         if "has_gpus" not in args:
             args.gpus = num_processes
         if num_machines > 1 and "has_gpus_per_machine" not in args:
@@ -78,13 +79,31 @@ def _read_config(args: argparse.Namespace) -> Settings:
     return settings
 
 
+def _size(flag: str, text: str) -> int:
+    try:
+        size = parse_bytes(text)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
+    if size < 2**20:
+        raise ValueError(f"{flag} {text} is only {format_bytes(size)}. Give a unit, as in 80G.")
+    return size
+
+
+def _model_config(name: str) -> Any:
+    """The hub's client would complain of a mistyped path as of a bad repository name."""
+    is_path = name.startswith((".", "/", "~")) or name.endswith(("/", ".json")) or name.count("/") > 1
+    if is_path and not Path(name).exists():
+        raise ValueError(f"{name} does not exist. Give a hub name, a model's folder or its config.json.")
+    return AutoConfig.from_pretrained(name)
+
+
 def _hardware(args: argparse.Namespace, given: Settings) -> Hardware:
     per_machine = args.gpus_per_machine
     if args.gpus % per_machine:
         raise ValueError(f"--gpus {args.gpus} does not fill machines of {per_machine}. Set --gpus-per-machine.")
-    total = parse_bytes(args.device_memory)
+    total = _size("--device-memory", args.device_memory)
     usable = int(min(given.device_memory or total, total) * USABLE_SHARE)
-    host = parse_bytes(args.host_memory) if args.host_memory else per_machine * 256 * 2**30
+    host = _size("--host-memory", args.host_memory) if args.host_memory else per_machine * 256 * 2**30
     return Hardware(args.gpus, per_machine, usable, host, gpu_rates(total, per_machine))
 
 
@@ -105,7 +124,7 @@ def _workload(args: argparse.Namespace) -> Workload:
 def run(args: argparse.Namespace) -> int:
     given = _read_config(args)
     hardware = _hardware(args, given)
-    config = AutoConfig.from_pretrained(args.model)
+    config = _model_config(args.model)
     with torch.device("meta"):
         model = build_model(config, getattr(torch, args.dtype))
     if quantization := four_bit_options(config, args.load_in_4bit):
@@ -114,19 +133,24 @@ def run(args: argparse.Namespace) -> int:
     work = _workload(args)
     refuse(layout_problems(given, hardware.num_devices, hardware.per_machine) + _problems(model, given, work, hardware))
     structure = describe(model, given)
-    console = Console(markup=False, highlight=False, width=max(Console().width, 120))
-    console.print(f"{args.model}: {count_elements(structure.root) / 1e9:.2f}B parameters. Every figure is an estimate.")
-    console.print(_assumed_gpu(hardware.rates))
+    console = Console(markup=False, emoji=False, highlight=False, width=max(Console().width, LEAST_WIDTH))
+    size = f"{count_elements(structure.root) / 1e9:.2f}B parameters"
+    if has_optional_vision(config):
+        size += " without the vision tower"
+    console.print(f"{args.model}: {size}. Every figure is an estimate.")
+    console.print(plan_output.describe_job(work, args.dtype, bool(quantization)))
+    console.print(plan_output.describe_hardware(hardware), end="\n\n")
     if fitting := _fitting(structure, given, work, hardware):
-        console.print(_table(fitting[: args.top], hardware))
+        console.print(plan_output.table_of(without_near_duplicates(fitting)[: args.top], hardware))
+        console.print(f"\n{plan_output.LEGEND}")
     else:
-        total, host = format_bytes(parse_bytes(args.device_memory)), format_bytes(hardware.host_bytes or 0)
-        console.print(f"Nothing fits {args.gpus} x {total} with {host} of host memory a machine.")
+        console.print("Nothing fits.")
         for remedy in _remedies(structure, given, work, hardware):
             console.print(f"It would fit with {remedy}.")
-    console.print(_longest_row(structure, given, work, hardware))
+    longest = longest_row(structure, given, replace(work, recomputes=True), hardware)
+    console.print(f"\n{plan_output.describe_longest_row(longest, structure.config, hardware)}")
     if fitting:
-        console.print(_write(fitting[0].settings, work, hardware, args.output))
+        console.print(f"\n{_write(fitting[0].settings, work, hardware, args.output)}", soft_wrap=True)
     return 0 if fitting else 1
 
 
@@ -153,30 +177,11 @@ def _write(best: Settings, work: Workload, hardware: Hardware, output: Path | No
     path = output or Path("colo.yaml")
     if output is None and path.exists():
         return f"{path} exists, and stays as it is. Pass --output to write this:\n{text}"
-    path.write_text(text)
+    try:
+        path.write_text(text)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror}. Name another file with --output.") from None
     return f"Wrote {path}. Train with {flags}"
-
-
-def _longest_row(structure: ModelStructure, given: Settings, work: Workload, hardware: Hardware) -> str:
-    longest = longest_row(structure, given, replace(work, recomputes=True), hardware)
-    if longest is None:
-        return f"No row of {STEP:,} tokens fits, even with gradient checkpointing."
-    length, estimate = longest
-    host = f"{format_bytes(estimate.host_bytes * hardware.per_machine)} of" if estimate.host_bytes else "no"
-    text = (
-        f"The longest row that fits has {length:,} tokens, with gradient checkpointing and {host} host memory a "
-        f"machine:\n  {name_of(estimate.settings)}"
-    )
-    if length > (num_positions := getattr(structure.config, "max_position_embeddings", None) or length):
-        text += f"\nThe model's config allows {num_positions:,} positions."
-    return text
-
-
-def _assumed_gpu(rates: Rates) -> str:
-    return (
-        f"It assumes the {rates.name}: {rates.operations / 1e12:.0f} TFLOP/s, {rates.near / 1e9:.0f} GB/s to a GPU of "
-        f"its machine, and {rates.far / 1e9:.0f} GB/s to another machine."
-    )
 
 
 def _fitting(structure: ModelStructure, given: Settings, work: Workload, hardware: Hardware) -> list[Estimate]:
@@ -206,42 +211,3 @@ def _remedies(structure: ModelStructure, given: Settings, work: Workload, hardwa
         ):
             yield f"--gpus {count}{also}"
             return
-
-
-def _table(estimates: list[Estimate], hardware: Hardware) -> Table:
-    def gib(*sizes: int) -> str:
-        return " + ".join(f"{size / 2**30:.1f}" for size in sizes)
-
-    caption = "GiB for the largest rank: weights + gradients + optimizer + activations."
-    table = Table(
-        "tp",
-        "pp",
-        "cp",
-        "ep",
-        "dp",
-        "ZeRO",
-        "Options",
-        "Device",
-        "Host",
-        "Sent a step",
-        "Idle",
-        "Speed",
-        caption=caption,
-    )
-    for estimate in estimates:
-        settings = estimate.settings
-        dims = ParallelDims.of(settings, hardware.num_devices)
-        hybrid = f"sharded over {settings.zero_shard_degree}" if settings.zero_shard_degree else None
-        sequence = "sequence" if settings.sequence_parallel else None
-        offloaded = "offloaded activations" if settings.offload_activations else None
-        options = (hybrid, settings.placement, offloaded, settings.schedule, sequence)
-        table.add_row(
-            *map(str, (dims.tp, dims.pp, dims.cp, dims.ep, dims.dp, settings.zero)),
-            ", ".join(option for option in options if option),
-            gib(*estimate.device.values()),
-            gib(*estimate.host.values()) if estimate.host_bytes else "",
-            gib(estimate.sent_bytes),
-            f"{estimate.idle_share:.0%}",
-            f"{estimates[0].seconds / estimate.seconds:.2f}",
-        )
-    return table

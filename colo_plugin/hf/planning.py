@@ -23,8 +23,9 @@ from colo_plugin.hf.trainer import accumulation
 from colo_plugin.memory.cuda import USABLE_SHARE
 from colo_plugin.planner.estimate import Estimate
 from colo_plugin.planner.inputs import Hardware, Workload
+from colo_plugin.planner.naming import name_settings
 from colo_plugin.planner.rates import CPU, gpu_rates
-from colo_plugin.planner.search import Allows, estimate_layouts, name_of
+from colo_plugin.planner.search import Allows, estimate_layouts
 
 logger = logging.getLogger("colo_plugin")
 ASSUMED_LENGTH = 1024
@@ -91,14 +92,16 @@ def _choose(
     smallest = min(estimates, key=lambda estimate: estimate.least_device_bytes, default=None)
     best = world.broadcast_object(fitting[0] if fitting else smallest, "the planner's choice")
     if best is None:
-        refuse([f"No layout suits this model and {name_of(given)}. Set tp_degree, pp_degree and zero_stage yourself."])
+        section = given.as_section()
+        refuse([f"No layout suits this model and {section}. Set tp_degree, pp_degree and zero_stage yourself."])
     assert best is not None
     if given.leaves_layout_open and world.index == 0:
-        why = f"the fastest of {len(fitting)} layouts that fit" if fitting else "the smallest, though none seems to fit"
+        why = f"the best of {len(fitting)} that fit" if fitting else "the smallest, though none seems to fit"
         logger.warning(
-            f"[colo] The planner chose {name_of(best.settings)}: {why}. For {work.length}-token rows it estimates "
-            f"{format_bytes(best.device_bytes)} of each device's {format_bytes(hardware.device_bytes)}. "
-            f"It assumes the speeds of one {hardware.rates.name} a rank."
+            f"[colo] The planner chose {name_settings(best.settings, world.size)}.\n"
+            f"[colo] It is {why}, at the speeds of one {hardware.rates.name} a rank.\n"
+            f"[colo] For {work.length}-token rows it estimates {format_bytes(best.device_bytes)} of each device's "
+            f"{format_bytes(hardware.device_bytes)}."
         )
     return best
 

@@ -48,7 +48,12 @@ class Estimate:
         return hardware.holds(self.least_model_bytes, on_host)
 
     def as_report(self) -> dict[str, Any]:
-        return {"peak_device_bytes": self.device_bytes, "device": self.device, "host_bytes": self.host_bytes}
+        return {
+            "peak_device_bytes": self.device_bytes,
+            "device": self.device,
+            "host_bytes": self.host_bytes,
+            "offloaded_activation_bytes": self.host.get("other", 0),
+        }
 
 
 class Estimator:

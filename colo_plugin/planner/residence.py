@@ -35,7 +35,7 @@ def find_residence(stage: StageShape, placement: str | None, capacity: int, acti
         on_host = _on_host(paged)
         unpaged = [(spec, length) for spec, length in stage.chunks if not spec.common.is_paged]
         on_device = Footprint.total([working, _at_rest(unpaged)])
-        return Residence(on_device, sum(working), on_host, on_host, _uploaded(paged), on_host.gradient)
+        return Residence(on_device, sum(working), on_host, _stepped(paged), _uploaded(paged), on_host.gradient)
     if placement == "auto":
         return _fill_device(stage, paged, held, working, capacity, activations)
     expected = casts.MARGIN * (sum(held) - held.optimizer + activations) + held.optimizer
@@ -76,7 +76,8 @@ def _fill_device(
     # The first step leaves most of the device to activations that it has yet to measure.
     at_first = _on_host(_left_out(paged, int(capacity * (1 - WARMUP_NON_MODEL_SHARE))))
     on_device = Footprint(stored + copies, gradient, optimizer)
-    return Residence(on_device, sum(working), max(at_first, on_host, key=sum), on_host, missed_weights, missed_gradient)
+    most_on_host = max(at_first, on_host, key=sum)
+    return Residence(on_device, sum(working), most_on_host, _stepped(away), missed_weights, missed_gradient)
 
 
 def _left_out(paged: Sequence[Sized], room: int) -> list[Sized]:
@@ -89,6 +90,10 @@ def _at_rest(chunks: Sequence[Sized]) -> Footprint:
 
 def _on_host(chunks: Sequence[Sized]) -> Footprint:
     return Footprint.total(spec.on_host(length) for spec, length in chunks)
+
+
+def _stepped(chunks: Sequence[Sized]) -> Footprint:
+    return _on_host([chunk for chunk in chunks if chunk[0].common.is_trainable])
 
 
 def _uploaded(chunks: Sequence[Sized]) -> int:

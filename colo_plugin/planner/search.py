@@ -17,13 +17,9 @@ SPLIT_HANDICAP = 1.05
 LONG_ROW_HANDICAP = 1.10
 OPTION_HANDICAP = 1.01
 LONG_ROW = 16384  # tokens. Shorter rows get cp or offloaded activations only if nothing else fits.
+WORTHWHILE_SHARE = 0.85  # of a better layout's device memory, at or under which a variant of it is worth listing
 
 Allows = Callable[[Settings], bool]
-
-_SHOWN = (
-    "tp_degree", "pp_degree", "cp_degree", "ep_degree", "zero_stage", "zero_shard_degree", "placement",
-    "offload_activations", "schedule", "sequence_parallel",
-)  # fmt: skip
 
 
 def _is_at_the_brink(estimate: Estimate, hardware: Hardware) -> bool:
@@ -88,6 +84,14 @@ def estimate_layouts(
     return sorted(estimates, key=lambda estimate: _cost(estimate, hardware))
 
 
-def name_of(settings: Settings) -> str:
-    section = settings.as_section()
-    return ", ".join(f"{key}={section[key]}" for key in _SHOWN if key in section)
+def without_near_duplicates(estimates: list[Estimate]) -> list[Estimate]:
+    """Of layouts with the same degrees, a later one stays only if it takes clearly less of the device."""
+    kept = []
+    least: dict[tuple[int, ...], int] = {}
+    for estimate in estimates:
+        settings = estimate.settings
+        degrees = (settings.tp, settings.pp, settings.cp, settings.ep)
+        if degrees not in least or estimate.device_bytes <= WORTHWHILE_SHARE * least[degrees]:
+            least[degrees] = estimate.device_bytes
+            kept.append(estimate)
+    return kept

@@ -30,6 +30,7 @@ class ReductionGroup(NamedTuple):
     replicate_axes: Axes
     zero_stage: int
     whole: Footprint
+    trained_weights: int  # the bytes of `whole.weights` that an update changes
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class StageShape:
                 *axes,
                 zero_stage=max(spec.common.zero_stage for spec, _ in chunks),
                 whole=Footprint.total(spec.footprint(length) for spec, length in chunks),
+                trained_weights=sum(spec.footprint(n).weights for spec, n in chunks if spec.common.is_trainable),
             )
             for axes, chunks in found.items()
         ]
@@ -167,6 +169,8 @@ class ModelShape:
         partition, layers = plan.partition, self.layers
         if plan.dims.pp > 1:
             layers = [layers[i] for v in partition.virtual_stages_of(index) for i in partition.layers_of(v)]
+            if index == 0:  # a vision tower runs before the first layer
+                layers += self.layers[len(self.structure.layers) :]
         tp_ends = {0, plan.dims.tp - 1}  # uneven splits give the most to one of these
         chunks = [(spec, spec.length(tp_ends)) for spec in plan.chunks[index]]
         return StageShape(index, plan.dims, layers, chunks, autocasts)

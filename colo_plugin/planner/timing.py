@@ -166,10 +166,12 @@ class Timing:
     def _zero_traffic(self, stage: StageShape) -> _ZeroTraffic:
         traffic = _ZeroTraffic([], [], [])
         latency = len(stage.layers) * self.rates.latency
-        for shard_axes, replicate_axes, zero_stage, whole in stage.groups:
+        for shard_axes, replicate_axes, zero_stage, whole, trained_weights in stage.groups:
             num_shards = self.dims.size(*shard_axes)
             shard_rate = self._ring_rate(*shard_axes)
-            gather = _Traffic.of(whole.weights * (1 - 1 / num_shards), shard_rate, latency)
+            # ZeRO-3 gathers every weight to use it. The lower stages gather only those that an update changed.
+            gathered = whole.weights if zero_stage == 3 else trained_weights
+            gather = _Traffic.of(gathered * (1 - 1 / num_shards), shard_rate, latency)
             reduce = _Traffic.of(whole.gradient * (1 - 1 / num_shards), shard_rate, latency)
             replica_bytes = 2 * whole.gradient / num_shards * (1 - 1 / self.dims.size(*replicate_axes))
             replicate = _Traffic.of(replica_bytes, self._ring_rate(*shard_axes, *replicate_axes), latency)

@@ -1,18 +1,21 @@
+import itertools
 import json
+import re
 
 import pytest
 import torch
 import yaml
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 from colo_plugin.cli.main import main
-from colo_plugin.comm.dims import layout_problems
+from colo_plugin.comm.dims import ParallelDims, layout_problems
 from colo_plugin.config import Settings, read_settings
 from colo_plugin.hf.models.structure import describe
 from colo_plugin.pipeline.partition import partition_layers
 from colo_plugin.planner.inputs import Hardware, Workload
 from colo_plugin.planner.rates import H100, RTX_4090
 from colo_plugin.planner.search import estimate_layouts
+from colo_plugin.planner.shapes import ModelShape
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
 
@@ -27,10 +30,14 @@ def plan(tmp_path, monkeypatch):
 
 
 def test_plan_writes_a_valid_file_and_never_overwrites_one_unasked(plan, tmp_path, capsys):
-    assert plan("--gpus 8 --device-memory 80GiB --seq-len 4096") == 0
+    assert plan("--gpus 8 --device-memory 80G --seq-len 4096") == 0
     output = capsys.readouterr().out
     assert "8.03B parameters. Every figure is an estimate" in output
     assert "It assumes the H100" in output
+    rows = re.findall(r"^ *(\d+) +(\d+) +\d+ +\d+ +\d+ +\d(?: +[\d.]+){4} +([\d.]+)", output, re.M)
+    assert len(rows) == 5
+    for (*earlier, larger), (*later, smaller) in itertools.combinations(rows, 2):
+        assert earlier != later or float(smaller) < 0.86 * float(larger), "a near-duplicate"
     text = (tmp_path / "colo.yaml").read_text()
     settings, problems = read_settings(yaml.safe_load(text)["colo"])
     assert not problems + layout_problems(settings, 8)
@@ -46,10 +53,31 @@ def test_plan_says_what_would_fit_when_nothing_does(plan, tmp_path, capsys):
     assert not (tmp_path / "colo.yaml").exists()
 
 
-@pytest.mark.parametrize("words", ["--device-memory lots", "--gpus 12", "--batch-size 2 --global-batch 3"])
-def test_plan_rejects_bad_input(plan, words, capsys):
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--device-memory lots", "--device-memory: 'lots' is not a size"),
+        ("--host-memory 512", "--host-memory 512 is only 512 B. Give a unit"),
+        ("--gpus 12", "Set --gpus-per-machine"),
+        ("--batch-size 2 --global-batch 3", "must be a multiple"),
+    ],
+)
+def test_plan_rejects_bad_input(plan, words, cause, capsys):
     assert plan(words) == 2
-    assert "colo plan:" in capsys.readouterr().err
+    assert cause in capsys.readouterr().err
+
+
+def test_plan_names_a_folder_that_does_not_exist(tmp_path, capsys):
+    assert main(["plan", str(tmp_path / "none")]) == 2
+    assert "none does not exist" in capsys.readouterr().err
+
+
+def test_plan_counts_a_vision_tower_and_prints_the_folders_name_as_text(tmp_path, capsys):
+    folder = tmp_path / "[b]:smile:"
+    LlavaConfig().save_pretrained(folder)
+    assert main(["plan", str(folder), "--lora", "--output", str(folder / "colo.yaml")]) == 0
+    output = capsys.readouterr().out
+    assert "[b]:smile:" in output and "7.06B parameters" in output  # 6.74B without the tower
 
 
 def test_with_no_layout_given_the_job_fits_keeps_the_stock_global_batch_and_matches_its_estimate(tmp_path):
@@ -98,6 +126,23 @@ FOUR_GPUS = Hardware(4, 4, 72 * 2**30, None, H100, can_offload=False)
 def estimate_of(structure, work, hardware=FOUR_GPUS, **settings):
     (estimate,) = estimate_layouts(structure, Settings(**settings), work, hardware)
     return estimate
+
+
+@pytest.mark.parametrize("zero_stage", [1, 2])
+def test_frozen_weights_are_not_traffic_below_zero_3(structure, zero_stage):
+    work = Workload(1, 2048, 4, lora_rank=16)
+    ddp, sharded = (estimate_of(structure, work, zero_stage=stage) for stage in (0, zero_stage))
+    # A reduce-scatter and an all-gather of the adapters are one all-reduce of them.
+    assert sharded.sent_bytes == pytest.approx(ddp.sent_bytes, rel=0.01)
+    assert estimate_of(structure, work, zero_stage=3).sent_bytes > 50 * ddp.sent_bytes
+
+
+def test_a_pipeline_still_pays_for_the_vision_tower():
+    with torch.device("meta"):
+        structure = describe(LlavaForConditionalGeneration(LlavaConfig()), Settings())
+    settings = Settings(pp_degree=2)
+    stages = ModelShape(structure, 1).stages(settings, ParallelDims.of(settings, 2), Workload(1, 2048, 8))
+    assert sum(len(stage.layers) for alike in stages for stage in alike) == 32 + 24
 
 
 def test_fused_kernels_keep_fewer_activations_and_are_assumed_on_a_gpu(structure):

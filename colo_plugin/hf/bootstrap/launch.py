@@ -23,7 +23,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from colo_plugin.config import ENVIRONMENT_VARIABLE, Refusal, refuse
 from colo_plugin.hf.bootstrap import launch_file
-from colo_plugin.hf.bootstrap.launch_file import read_launch_file
+from colo_plugin.hf.bootstrap.launch_yaml import LaunchFile, read_launch_file
 from colo_plugin.hf.devices import describe_shortage
 
 _RIVALS = {"use_deepspeed": "DEEPSPEED", "use_fsdp": "FSDP", "use_megatron_lm": "MEGATRON_LM"}
@@ -40,18 +40,20 @@ def patch(launch: Any) -> None:
 
     @functools.wraps(run)
     def launch_command(args: argparse.Namespace) -> Any:
+        if not args.config_file and not os.path.isfile(launch.default_config_file):
+            return run(args)
         try:
-            content = read_launch_file(args.config_file or launch.default_config_file)
-            is_ours = launch_file.is_for_the_plugin(content)
+            file = read_launch_file(args.config_file or launch.default_config_file)
+            is_ours = launch_file.is_for_the_plugin(file)
             if is_ours:
-                _take_over(content, args)
+                _take_over(file, args)
         except Refusal as refusal:
             raise SystemExit(str(refusal)) from None
         if not is_ours:
             return run(args)
         with tempfile.TemporaryDirectory() as folder, _passing_on_sigterm():
             args.config_file = os.path.join(folder, "accelerate.yaml")
-            Path(args.config_file).write_text(yaml.safe_dump(content))
+            Path(args.config_file).write_text(yaml.safe_dump(file.content))
             try:
                 return run(args)
             except (ChildFailedError, subprocess.CalledProcessError) as error:
@@ -92,22 +94,26 @@ def _brief_exit(error: ChildFailedError | subprocess.CalledProcessError) -> Syst
     return SystemExit(128 - status if status < 0 else status)
 
 
-def _take_over(content: dict[str, Any], args: argparse.Namespace) -> None:
+def _take_over(file: LaunchFile, args: argparse.Namespace) -> None:
     """Check the file, hand the section to the ranks, and make the rest a launch that starts real ranks."""
-    problems = launch_file.settle(content)
+    content = file.content
+    for key in ("num_processes", "num_machines"):  # a flag beats the file
+        if getattr(args, key):
+            content[key] = getattr(args, key)
+    problems = launch_file.settle(file)
     section = content.pop("colo", {})
     for flag, name in _RIVALS.items():
         if getattr(args, flag, False) or str(content.get("distributed_type")).upper() == name:
-            problems.append(f"{name} and the colo: section both shard the model. Remove one; zero_stage replaces it.")
+            problems.append(
+                f"{file.at('colo')}: {name} and the colo: section both shard the model. "
+                "Remove one; zero_stage replaces it."
+            )
     num_gpus = _count_gpus(content, args)
     uses_cpu = not num_gpus or args.cpu or content.get("use_cpu") or content.get("distributed_type") == "MULTI_CPU"
-    count = args.num_processes or content.setdefault("num_processes", max(num_gpus, 1))
-    num_machines = args.num_machines or content.get("num_machines", 1)
-    if type(count) is not int or count < 1:
-        problems.append(f"num_processes: {count!r} is not valid. Give the number of ranks on all machines together.")
-    elif type(num_machines) is not int or num_machines < 1:
-        problems.append(f"num_machines: {num_machines!r} is not valid. Give a whole number, 1 or more.")
-    elif not uses_cpu and count // num_machines > num_gpus:
+    count = content.setdefault("num_processes", max(num_gpus, 1))
+    num_machines = content.get("num_machines", 1)
+    are_counts = type(count) is int and type(num_machines) is int and num_machines > 0
+    if are_counts and not uses_cpu and count // num_machines > num_gpus:
         problems.append(
             f"{describe_shortage(count // num_machines, num_gpus)} Set num_processes: {num_gpus * num_machines} with "
             "degrees that fit (with none, the planner picks), or add --cpu to train on CPU ranks."

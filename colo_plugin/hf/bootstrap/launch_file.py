@@ -1,4 +1,4 @@
-"""Reads a launch file as people type it, and names its mistakes."""
+"""Reads a launch file as people type it, and names each mistake with its line."""
 
 from __future__ import annotations
 
@@ -8,66 +8,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from colo_plugin.config import Settings, read_settings, refuse, unknown_key_problem
+from colo_plugin.hf.bootstrap.launch_yaml import LaunchFile, read_launch_file
 
 _SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.compare]
 _LEGACY_KEYS = ("fp16", "dynamo_backend")
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")
 _SWITCHES = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")
 _NUMBERS = ("machine_rank", "main_process_port")
+_COUNTS = ("num_processes", "num_machines")
+_LEAST_BYTES = 1024  # a smaller size has lost its unit
 
 
-def read_launch_file(path: str | Path) -> dict[str, Any]:
-    """Empty if there is no such file, which accelerate reports where it matters."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError:
-        return {}
-    if Path(path).suffix == ".json":
-        data = data.replace(b"\t", b" ")  # JSON is YAML but for these
-    try:
-        content = yaml.safe_load(data)
-    except (yaml.YAMLError, ValueError) as error:
-        cause = " ".join(str(error).replace("<byte string>", str(path)).split())
-        hint = " It has non-breaking spaces; type plain ones." if "\N{NO-BREAK SPACE}".encode() in data else ""
-        refuse([f"{path} is not valid YAML: {cause}{hint}"])
-    if not isinstance(content, dict):
-        found = "is empty" if content is None else "holds no 'key: value' lines"
-        refuse([f"{path} {found}. A launch file needs lines such as 'num_processes: 2', and a colo: section."])
-    if is_for_the_plugin(content):
-        refuse(_repeated_keys(yaml.compose(data, yaml.SafeLoader), path))
-    return content
-
-
-def read_layout(path: Path, *count_keys: str) -> tuple[Settings, list[int], list[str]]:
-    """The settings, the counts under these keys of accelerate's, and the settings' mistakes."""
-    content = read_launch_file(path)
-    if not isinstance(content.get("colo"), dict):
-        raise ValueError(f"{path} is missing, is not YAML, or has no colo: section with settings.")
-    settings, problems = read_settings(content["colo"])
-    counts = {key: content.get(key, 1) for key in count_keys}
-    wrong = [
-        f"{key}: {count!r} is not valid. Give a whole number, 1 or more."
-        for key, count in counts.items()
-        if type(count) is not int or count < 1
-    ]
-    if wrong:
-        refuse(problems + wrong)
-    return settings, list(counts.values()), problems
-
-
-def _repeated_keys(node: yaml.Node | None, path: str | Path) -> Iterator[str]:
-    """YAML's readers keep the last one in silence."""
-    lines: dict[str, int] = {}
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        line = key.start_mark.line + 1
-        if key.value in lines:
-            yield f"{path} has {key.value}: twice, on lines {lines[key.value]} and {line}. Keep one."
-        lines[key.value] = line
-        if value.start_mark.index > key.start_mark.index:  # an alias points back, maybe at its own mapping
-            yield from _repeated_keys(value, path)
+def read_layout(path: Path, *count_keys: str) -> tuple[Settings, list[int]]:
+    """The settings, and the counts under these keys of accelerate's. It refuses any file that the launcher would."""
+    file = read_launch_file(path)
+    if not is_for_the_plugin(file):
+        refuse([f"{path} has no colo: section. Add one, with indented settings such as 'zero_stage: 3'."])
+    refuse(settle(file))
+    return read_settings(file.content["colo"])[0], [file.content.get(key, 1) for key in count_keys]
 
 
 def _resembles_colo(key: object) -> bool:
@@ -75,35 +34,37 @@ def _resembles_colo(key: object) -> bool:
     return name.startswith("colo") or bool(difflib.get_close_matches(name, ["colo"], cutoff=0.75))
 
 
-def _misplaced(content: dict[str, Any]) -> Iterator[str]:
-    for key, value in content.items():
+def _misplaced(file: LaunchFile) -> Iterator[str]:
+    for key, value in file.content.items():
         if key in _SETTINGS:
-            yield f"{key} is one of the plugin's settings. Indent it under colo:."
+            yield f"{file.at(key)}: {key} is one of the plugin's settings. Indent it under colo:."
         elif key != "colo" and _resembles_colo(key):
-            yield f"{key!r} is not a known key. Did you mean 'colo'?"
+            yield f"{file.at(key)}: {key!r} is not a known key. Did you mean 'colo'?"
         elif key != "colo" and isinstance(value, dict) and "colo" in value:
-            yield f"colo: is indented under {key}:. Start it in the first column."
+            yield f"{file.at(key, 'colo')}: colo: is indented under {key}:. Start it in the first column."
 
 
-def is_for_the_plugin(content: dict[str, Any]) -> bool:
+def is_for_the_plugin(file: LaunchFile) -> bool:
     """Whether the file has a `colo:` section, or was meant to."""
-    return "colo" in content or any(_misplaced(content))
+    return "colo" in file.content or any(_misplaced(file))
 
 
-def settle(content: dict[str, Any]) -> list[str]:
+def settle(file: LaunchFile) -> list[str]:
     """Give the values the types that accelerate expects, in place. Returns the file's mistakes."""
     from accelerate.commands.config.config_args import ClusterConfig
 
+    content = file.content
     known = [*(field.name for field in dataclasses.fields(ClusterConfig)), "colo"]
-    strangers = [key for key in content if key not in (*known, *_LEGACY_KEYS, *_SETTINGS) and not _resembles_colo(key)]
-    problems = [*_misplaced(content), *(unknown_key_problem(key, known) for key in strangers)]
     _restore_the_word_no(content)
-    problems += _value_problems(content)
-    section = content["colo"] = {} if content.get("colo") is None else content["colo"]
-    if not isinstance(section, dict):
-        return [*problems, f"colo: must hold indented settings such as 'tp_degree: 2', not {section!r}."]
-    problems += [f"{key} is one of accelerate's keys. Start it in the first column." for key in section if key in known]
-    return problems + read_settings({key: value for key, value in section.items() if key not in known})[1]
+    problems = [*file.misreadings(), *_misplaced(file)]
+    for key, value in content.items():
+        if key in (*known, *_LEGACY_KEYS):
+            problems += _value_problems(file, key, value)
+        elif key not in _SETTINGS and not _resembles_colo(key):
+            problems.append(f"{file.at(key)}: {unknown_key_problem(key, [*known, *_SETTINGS])}")
+    if content.get("colo") is None:
+        content["colo"] = {}
+    return [*problems, *_section_problems(file, known)]
 
 
 def _restore_the_word_no(content: dict[str, Any]) -> None:
@@ -115,15 +76,46 @@ def _restore_the_word_no(content: dict[str, Any]) -> None:
             holder["dynamo_backend"] = "NO"
 
 
-def _value_problems(content: dict[str, Any]) -> Iterator[str]:
-    for key, value in content.items():
-        if value is None:
+def _value_problems(file: LaunchFile, key: str, value: Any) -> Iterator[str]:
+    """Of one of accelerate's keys."""
+    if fix := _fix_for(key, value):
+        yield f"{file.at(key)}: {key}: {value!r} is not valid. {fix}{file.how_read(key)}"
+    elif isinstance(value, dict) and key not in ("colo", "deepspeed_config"):  # which has a zero_stage of its own
+        for name in value:
+            if name in _SETTINGS:
+                yield f"{file.at(key, name)}: {name} is indented under {key}:. Move it under colo:."
+
+
+def _fix_for(key: str, value: Any) -> str | None:
+    if key in _COUNTS and (type(value) is not int or value < 1):
+        return "Give a whole number, 1 or more, with no quotes. It counts all machines."
+    if value is None:
+        return None
+    if key == "mixed_precision" and str(value).lower() not in _PRECISIONS:
+        return f"Choose from {', '.join(_PRECISIONS)}."
+    if key in _SWITCHES and value not in (True, False):  # any text would count as true
+        return "Write true or false, with no quotes."
+    if key in _NUMBERS and not str(value).isdecimal():
+        return "Give a whole number."
+    if key == "gpu_ids" and type(value) not in (str, int):
+        return "Write all, or ids with commas such as 0,1."
+    return None
+
+
+def _section_problems(file: LaunchFile, accelerates_keys: list[str]) -> Iterator[str]:
+    section = file.content["colo"]
+    if not isinstance(section, dict):
+        yield (
+            f"{file.at('colo')}: colo: must hold indented settings, not {section!r}. "
+            "Write one a line, such as 'tp_degree: 2', with a space after the colon and no dash."
+        )
+        return
+    for key, value in section.items():
+        where = file.at("colo", key)
+        if key in accelerates_keys:
+            yield f"{where}: {key} is one of accelerate's keys. Start it in the first column."
             continue
-        if key == "mixed_precision" and str(value).lower() not in _PRECISIONS:
-            yield f"{key}: {value!r} is not valid. Choose from {', '.join(_PRECISIONS)}."
-        elif key in _SWITCHES and value not in (True, False):  # any text would count as true
-            yield f"{key}: {value!r} is not valid. Write true or false, with no quotes."
-        elif key in _NUMBERS and not str(value).isdecimal():
-            yield f"{key}: {value!r} is not valid. Give a whole number."
-        elif key == "gpu_ids" and not isinstance(value, str | int):
-            yield f"{key}: {value!r} is not valid. Write all, or ids with commas such as 0,1."
+        settings, problems = read_settings({key: value})
+        yield from (f"{where}: {problem}{file.how_read('colo', key)}" for problem in problems)
+        if (settings.device_memory or _LEAST_BYTES) < _LEAST_BYTES:
+            yield f"{where}: device_memory: {value} is read as bytes. Add a unit, as in 24GiB."
