@@ -31,6 +31,7 @@ _RANK = {
     "device": _SIZES,
     "host": _SIZES,
     **_TRANSFERS,
+    "offloaded_activation_bytes": (None, float),
     "last_step": (None, {}, _STEP),
 }
 _LAYOUT = {
@@ -41,7 +42,12 @@ _LAYOUT = {
     "sequence_parallel": bool,
     "offload_activations": (None, bool),
 }
-_PREDICTED = {"peak_device_bytes": float, "device": _SIZES, "host_bytes": float}
+_PREDICTED = {
+    "peak_device_bytes": float,
+    "device": _SIZES,
+    "host_bytes": float,
+    "offloaded_activation_bytes": (None, float),
+}
 _EXPERTS = {"name": str, "rows": [int], "rows_by_rank": [int]}
 _REPORT = {
     "model": str,

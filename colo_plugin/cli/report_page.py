@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from html import escape
 from itertools import groupby
 
@@ -12,6 +12,7 @@ from colo_plugin.config import format_bytes
 
 MOST_BARS, MOST_TIMELINES = 16, 8
 MOST_LAYERS = 4
+PHASES = {"forward": "forward", "backward": "backward", "optimizer": "update"}  # and the class of each
 WIDTH, LEFT, RIGHT, BAR_PITCH = 860, 76, 840, 26
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5b6577; --rule: #dde1e8; --paper: #fff }
@@ -33,6 +34,7 @@ tr > :first-child { text-align: left; padding-left: 0 }
 rect, polygon { fill: var(--color) }
 .parameters, .compute, .load { --color: #0072b2 } .gradients, .communication { --color: #e69f00 }
 .optimizer { --color: #009e73 } .other, .idle { --color: #a9b1bf } .phase { --color: var(--rule) }
+.forward { --color: #56b4e955 } .backward { --color: #cc79a766 } .update { --color: #009e7366 }
 """
 
 
@@ -42,7 +44,9 @@ def render_page(report: Record) -> str:
     parts = [f"<h1>{name}</h1>", *(f"<p>{escape(line)}</p>" for line in tables.overview(report))]
     if len(ranks) < len(everyone):
         parts.append(_note(f"Charts show the {len(ranks)} fullest of {len(everyone)} ranks. Tables list all."))
-    separate = "Each category is shown at its own highest sample, so their sum can differ from the rank's peak."
+    separate = (
+        "Each category is shown at its own peak. These come at different times, so the sum can exceed the rank's."
+    )
     parts += _section(tables.memory(everyone, "device"), _note(separate) + _memory_chart(ranks, "device"))
     parts += ["<h2>Device memory through the last step</h2>", *_timelines(everyone)]
     if ranks[0]["device_kind"] != "cpu":
@@ -76,11 +80,12 @@ def _section(table: tables.Table, chart: str = "", if_empty: str = "", what: str
     body = f'<div class="wide"><table>{lines}</table></div>'
     if len(table.rows) > MOST_BARS:
         body = f"<details><summary>All {len(table.rows)} {what}</summary>{body}</details>"
-    return [f"<h2>{table.title}</h2>", chart + body if table.rows else _note(if_empty)]
+    return [f"<h2>{escape(table.title)}</h2>", chart + body if table.rows else _note(if_empty)]
 
 
-def _legend(names: Sequence[str]) -> str:
-    return '<p class="legend">' + "".join(f'<span><i class="{name}"></i>{name}</span>' for name in names) + "</p>"
+def _legend(labels: Mapping[str, str]) -> str:
+    entries = (f'<span><i class="{kind}"></i>{label}</span>' for kind, label in labels.items())
+    return f'<p class="legend">{"".join(entries)}</p>'
 
 
 def _svg(shapes: list[str], height: float, label: str) -> str:
@@ -109,7 +114,7 @@ def _ticks(largest: float, in_bytes: bool) -> list[tuple[float, str]]:
     return [(n * step, show(n * step) if n else "0") for n in range(int(largest / step) + 1)]
 
 
-def _bars(rows: list[tuple[int, Record, Record]], in_bytes: bool, label: str) -> str:
+def _bars(rows: list[tuple[int, Record, Record]], names: Mapping[str, str], in_bytes: bool, label: str) -> str:
     """Each row is a rank, the lengths to stack, and marks to draw across the bar."""
     largest = max(max([sum(lengths.values()), *marks.values()]) for _, lengths, marks in rows) or 1
     scale, bottom = (RIGHT - LEFT) / largest / 1.02, BAR_PITCH * len(rows) + 4
@@ -121,52 +126,58 @@ def _bars(rows: list[tuple[int, Record, Record]], in_bytes: bool, label: str) ->
         x, y = LEFT, BAR_PITCH * index + 6
         shapes.append(_text(LEFT - 8, y + 13, f"rank {rank}"))
         for name, length in lengths.items():
-            shapes.append(_box(x, y, length * scale, 18, name, f"{name}: {show(length)}"))
+            shapes.append(_box(x, y, length * scale, 18, name, f"{names[name]}: {show(length)}"))
             x += length * scale
         shapes += [_line(LEFT + at * scale, y - 3, LEFT + at * scale, y + 21, name) for name, at in marks.items()]
-    return _legend([*rows[0][1], *rows[0][2]]) + _svg(shapes, bottom + 22, label)
+    return _legend({**names, **{mark: mark for _, _, marks in rows for mark in marks}}) + _svg(
+        shapes, bottom + 22, label
+    )
 
 
 def _marks(rank: Record, place: str) -> Record:
+    """A capacity far above the peak would flatten the chart."""
+    peak = rank[f"peak_{place}_bytes"]
     capacity = rank["capacity_bytes"] if place == "device" else None
-    return {"peak": rank[f"peak_{place}_bytes"]} | ({"capacity": capacity} if capacity else {})
+    return {"peak": peak} | ({"capacity": capacity} if capacity and capacity <= 3 * peak else {})
 
 
 def _memory_chart(ranks: list[Record], place: str) -> str:
-    return _bars([(rank["rank"], rank[place], _marks(rank, place)) for rank in ranks], True, f"{place} memory by rank")
+    rows = [(rank["rank"], rank[place], _marks(rank, place)) for rank in ranks]
+    return _bars(rows, tables.labels(ranks[0], place), True, f"{place} memory by rank")
 
 
 def _time_chart(ranks: list[Record]) -> str:
     stepped = [rank for rank in ranks if rank["last_step"]]
     rows = [(rank["rank"], {key: rank["last_step"]["seconds"][key] for key in ACTIVITIES}) for rank in stepped]
-    return _bars([(*row, {}) for row in rows], False, "time by rank") if rows else ""
+    names = {key: key for key in ACTIVITIES}
+    return _bars([(*row, {}) for row in rows], names, False, "time by rank") if rows else ""
 
 
 def _expert_charts(layers: list[Record]) -> str:
-    parts = [_note("A row is a token sent to one expert, counted over the run. These are the least even layers.")]
+    parts = [
+        _note("Tokens routed to each expert over the run, in the least even layers. Shading changes with the ep rank.")
+    ]
     for layer in tables.least_even(layers, MOST_LAYERS):
-        parts += [f"<h3>{escape(layer['name'])}</h3>", _expert_chart(layer["rows"])]
+        parts += [f"<h3>{escape(layer['name'])}</h3>", _expert_chart(layer["rows"], len(layer["rows_by_rank"]))]
     return "".join(parts)
 
 
-def _expert_chart(rows: list[int]) -> str:
+def _expert_chart(rows: list[int], ep: int) -> str:
     bottom, pitch = 90, (RIGHT - LEFT) / len(rows)
     scale = (bottom - 10) / max(rows)
-    shapes = [
-        _box(
-            LEFT + index * pitch,
-            bottom - count * scale,
-            0.8 * pitch,
-            count * scale,
-            "load",
-            f"expert {index}: {count:,}",
-        )
-        for index, count in enumerate(rows)
-    ]
+    shapes = []
+    share, num_larger = divmod(len(rows), ep)  # the first ranks hold one more
+    for rank in range(1, ep, 2):
+        first = rank * share + min(rank, num_larger)
+        width = (share + (rank < num_larger)) * pitch
+        shapes.append(_box(LEFT + first * pitch, 0, width, bottom, "phase", f"ep rank {rank}"))
+    for index, count in enumerate(rows):
+        x, height = LEFT + (index + 0.1) * pitch, count * scale
+        shapes.append(_box(x, bottom - height, 0.8 * pitch, height, "load", f"expert {index}: {count:,}"))
     mean = bottom - sum(rows) / len(rows) * scale
     shapes += [_line(LEFT, mean, RIGHT, mean, "peak"), _text(LEFT - 8, mean + 4, "mean")]
     shapes += [_text(LEFT, bottom + 15, "expert 0", "start"), _text(RIGHT, bottom + 15, f"expert {len(rows) - 1}")]
-    return _svg(shapes, bottom + 22, "rows by expert")
+    return _svg(shapes, bottom + 22, "tokens by expert")
 
 
 def _timelines(ranks: list[Record]) -> list[str]:
@@ -175,8 +186,12 @@ def _timelines(ranks: list[Record]) -> list[str]:
     stages = [tables.fullest(list(stage), 1)[0] for _, stage in groupby(sampled, lambda rank: rank["pp_rank"])]
     if not (shown := tables.fullest(stages, MOST_TIMELINES)):
         return [_note("No step was finished.")]
-    parts = [_note("A chart starts at the rank's first sample. The peak is the whole run's, and can fall between two.")]
-    parts.append(_legend([*CATEGORIES, *_marks(shown[0], "device")]))
+    marks = {mark: mark for rank in shown for mark in _marks(rank, "device")}
+    parts = [
+        _note("The peak is the whole run's, and can fall between two samples."),
+        _legend(tables.labels(shown[0], "device") | marks),
+        _legend({kind: "optimizer step" if kind == "update" else kind for kind in PHASES.values()}),
+    ]
     for rank in shown:
         stage = f", pipeline stage {rank['pp_rank']}" if len(stages) > 1 else ""
         parts += [f"<h3>Rank {rank['rank']}{stage}</h3>", _timeline(rank)]
@@ -185,6 +200,7 @@ def _timelines(ranks: list[Record]) -> list[str]:
 
 def _timeline(rank: Record) -> str:
     points, marks = sorted(rank["last_step"]["timeline"], key=lambda p: p["seconds"]), _marks(rank, "device")
+    points.insert(0, points[0] | {"seconds": 0})  # an older report has no sample at the step's start
     largest = max(*marks.values(), *(sum(point[key] for key in CATEGORIES) for point in points), 1)
     duration, top, bottom = points[-1]["seconds"] or 1, 26, 206
 
@@ -204,7 +220,7 @@ def _timeline(rank: Record) -> str:
     start = x(0)
     for phase, run in groupby(points, lambda point: point["phase"]):
         end = x(list(run)[-1]["seconds"])
-        shapes.append(_box(start, 2, max(end - start - 2, 0.5), 17, "phase", phase))
+        shapes.append(_box(start, 2, max(end - start - 2, 0.5), 17, PHASES.get(phase, "phase"), phase))
         if end - start > 7 * len(phase) + 4:
             shapes.append(_text((start + end) / 2, 15, phase, "middle"))
         start = end

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from colo_plugin.cli.report_file import ACTIVITIES, CATEGORIES, Record
 from colo_plugin.config import format_bytes
+from colo_plugin.planner.naming import name_layout
+
+AXES = ("tp", "pp", "dp", "cp", "ep")
+MODEL_STATES = CATEGORIES[:-1]
 
 
 class Table(NamedTuple):
@@ -23,19 +28,28 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
+def counts_activations(rank: Record) -> bool:
+    """Whether the device's `other` is the activations: not the whole process, and not left uncounted."""
+    kind = rank["device_kind"]
+    return kind != "cpu" and (kind != "emulated" or bool(rank["capacity_bytes"]))
+
+
+def labels(rank: Record, place: str) -> dict[str, str]:
+    """What to call each category."""
+    is_activations = place == "device" and counts_activations(rank)
+    return {key: key for key in MODEL_STATES} | {"other": "activations" if is_activations else "other"}
+
+
 def overview(report: Record) -> list[str]:
-    layout, (top,) = report["layout"], fullest(report["ranks"], 1)
-    parts = ["tp {tp_degree} x pp {pp_degree} x dp {dp_degree}, ZeRO stage {zero_stage}".format(**layout)]
-    parts += [f"{key} {layout[key]}" for key in ("cp_degree", "ep_degree") if (layout[key] or 1) > 1]
-    parts += [f"{key} {layout[key]}" for key in ("zero_shard_degree", "placement", "schedule") if layout[key]]
-    parts += ["sequence parallel"] * layout["sequence_parallel"]
-    parts += ["activations offloaded"] * bool(layout["offload_activations"])
+    (top,) = fullest(report["ranks"], 1)
     peak, capacity = top["peak_device_bytes"], top["capacity_bytes"]
     share = f", {peak / capacity:.0%} of its {format_bytes(capacity)}" if capacity else ""
     lines = [
-        ", ".join(parts) + ".",
+        f"{name_layout(report['layout'])}.",
         f"Device peak: {format_bytes(peak)} on rank {top['rank']} ({top['device_kind']}){share}.",
     ]
+    if offloaded := max(rank["offloaded_activation_bytes"] or 0 for rank in report["ranks"]):
+        lines.append(f"Offloaded activations take up to {format_bytes(offloaded)} of host memory a rank.")
     if top["device_kind"] == "cpu":
         lines.append("No GPU: device and host are one memory, and 'other' includes Python and its libraries.")
     elif top["device_kind"] == "emulated":
@@ -46,29 +60,42 @@ def overview(report: Record) -> list[str]:
 
 
 def memory(ranks: list[Record], place: str) -> Table:
-    axes = ["tp", "pp", "dp", *(axis for axis in ("cp", "ep") if any(rank[f"{axis}_rank"] for rank in ranks))]
     rows = [
-        [f"{rank['rank']} ({', '.join(str(rank[f'{axis}_rank']) for axis in axes)})"]
-        + [format_bytes(size) for size in (*(rank[place][key] for key in CATEGORIES), rank[f"peak_{place}_bytes"])]
+        [f"{rank['rank']} ({','.join(str(rank[f'{axis}_rank'] or 0) for axis in AXES)})"]
+        + [format_bytes(size) for size in (*rank[place].values(), rank[f"peak_{place}_bytes"])]
         for rank in ranks
     ]
-    return Table(f"{place.capitalize()} memory", [f"rank ({', '.join(axes)})", *CATEGORIES, "peak"], rows)
+    header = [f"rank ({','.join(AXES)})", *labels(ranks[0], place).values(), "peak"]
+    return Table(f"{place.capitalize()} memory", header, rows)
+
+
+def _comparable(report: Record) -> Iterator[tuple[str, float, float]]:
+    """Only what the planner estimates and the run measured alike. A resident size includes Python and the data."""
+    predicted, (top,) = report["predicted"], fullest(report["ranks"], 1)
+    for key in MODEL_STATES:
+        yield key, predicted["device"][key], top["device"][key]
+    if counts_activations(top):
+        yield "activations", predicted["device"]["other"], top["device"]["other"]
+        yield "device peak", predicted["peak_device_bytes"], top["peak_device_bytes"]
+    activations = predicted["offloaded_activation_bytes"]
+    if activations is None and report["layout"]["offload_activations"]:
+        return  # an older report does not say how much of `host_bytes` they are
+    estimate = predicted["host_bytes"] - (activations or 0)
+    measured = max(sum(rank["host"][key] for key in MODEL_STATES) for rank in report["ranks"])
+    if estimate or measured:
+        yield "offloaded model states", estimate, measured
 
 
 def prediction(report: Record) -> Table:
-    rows = []
-    if predicted := report["predicted"]:
-        (top,) = fullest(report["ranks"], 1)
-        entries = [(key, predicted["device"][key], top["device"][key]) for key in CATEGORIES]
-        entries.append(("device peak", predicted["peak_device_bytes"], top["peak_device_bytes"]))
-        # The resident size would not compare: it includes Python, the libraries and the data.
-        on_host = max(sum(rank["host"].values()) - rank["host"]["other"] for rank in report["ranks"])
-        entries.append(("model data on the host", predicted["host_bytes"], on_host))
-        rows = [
-            [name, format_bytes(guess), format_bytes(real), f"{guess / real - 1:+.0%}" if real else "-"]
-            for name, guess, real in entries
-        ]
-    return Table("Predicted against measured", ["fullest rank", "estimate", "measured", "error"], rows)
+    def error(estimate: float, measured: float) -> str:
+        percent = round(100 * (estimate / measured - 1)) if measured else None
+        return "-" if percent is None else f"{percent:+}%" if percent else "0%"
+
+    rows = [
+        [name, format_bytes(estimate), format_bytes(measured), error(estimate, measured)]
+        for name, estimate, measured in (_comparable(report) if report["predicted"] else ())
+    ]
+    return Table("The planner's estimate", ["fullest rank", "estimate", "measured", "error"], rows)
 
 
 def time_spent(ranks: list[Record]) -> Table:
@@ -107,7 +134,9 @@ def expert_load(layers: list[Record]) -> Table:
         ]
         for layer in layers
     ]
-    return Table("Expert load against the mean", ["layer", "rows", "busiest ep rank", "busiest expert", "unused"], rows)
+    return Table(
+        "Expert load against the mean", ["layer", "tokens", "busiest ep rank", "busiest expert", "unused"], rows
+    )
 
 
 def transfers(ranks: list[Record]) -> Table:

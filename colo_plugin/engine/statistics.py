@@ -40,6 +40,7 @@ class Statistics:
         self.started = time.perf_counter()
         self.moved_before = Counter(self.device.moved)
         self.waited_before = self._waited()
+        self.sample("forward")
 
     def _waited(self) -> tuple[float, float]:
         """Seconds that the host spent waiting: for other pipeline stages, and for everything else."""
@@ -90,7 +91,11 @@ class Statistics:
         return max(self.device.peak, self.peak_host_bytes if not self.device.is_separate else 0)
 
     def of_this_rank(self) -> dict[str, Any]:
-        mesh, categories = self.mesh, [*Kind, "other"]
+        mesh = self.mesh
+        sizes = {place: {str(key): self.peaks[place][key] for key in (*Kind, "other")} for place in Place}
+        # What the samples missed of the peak is mostly a layer's temporary tensors, so it counts with the activations.
+        on_device = sizes[Place.DEVICE]
+        on_device["other"] += max(self.peak_device_bytes() - sum(on_device.values()), 0)
         return {
             "rank": mesh.world.index,
             "tp_rank": mesh.tp.index,
@@ -102,7 +107,7 @@ class Statistics:
             "capacity_bytes": self.device.capacity if self.device.capacity < 2**62 else None,
             "peak_device_bytes": self.peak_device_bytes(),
             "peak_host_bytes": self.peak_host_bytes,
-            **{place.value: {str(key): self.peaks[place][key] for key in categories} for place in Place},
+            **{place.value: sizes[place] for place in Place},
             "host_to_device_bytes": self.device.moved[Place.DEVICE],
             "device_to_host_bytes": self.device.moved[Place.HOST],
             "last_step": self.last_step,

@@ -5,11 +5,12 @@ import copy
 import json
 import re
 from html.parser import HTMLParser
+from itertools import groupby
 from pathlib import Path
 
 import pytest
 
-from colo_plugin.cli import report, report_file
+from colo_plugin.cli import report, report_file, report_page
 from colo_plugin.config import format_bytes
 from colo_plugin.engine import statistics
 from tests.training import Job, train
@@ -69,10 +70,39 @@ def test_a_version_1_report_keeps_opening_and_is_drawn_to_scale(content, show):
 
 def test_what_training_writes_today_opens(tmp_path, capsys):
     assert (report_file.REPORT_NAME, report_file.NEWEST_VERSION) == (statistics.REPORT_NAME, statistics.REPORT_VERSION)
-    train(Job(args={"max_steps": 1}), 2, {"tp_degree": 2}, folder=tmp_path)
+    train(Job(args={"max_steps": 2}), 2, {"tp_degree": 2}, folder=tmp_path)
     assert run(tmp_path / "colo_memory.json", "--output", tmp_path / "page.html") == 0
-    assert "tp 2 x pp 1 x dp 1" in capsys.readouterr().out
+    assert "tp 2 x pp 1 x dp 1 x cp 1, ep 1, ZeRO stage 0" in capsys.readouterr().out
     assert Page(tmp_path / "page.html").shapes("polygon", "parameters")
+    timeline = json.loads((tmp_path / "colo_memory.json").read_text())["ranks"][0]["last_step"]["timeline"]
+    phase, first_pass = next(groupby(timeline, lambda point: point["phase"]))
+    assert (phase, len(list(first_pass))) == ("forward", 2), "the step's start, and the end of the pass"
+
+
+def test_offloaded_activations_are_shown_and_not_taken_for_model_states(tmp_path, capsys):
+    job = Job(args={"max_steps": 1, "gradient_checkpointing": True, "gradient_accumulation_steps": 1})
+    train(job, 1, {"offload_activations": True, "device_memory": "1G"}, folder=tmp_path)
+    assert run(tmp_path) == 0
+    summary = capsys.readouterr().out
+    (rank,) = json.loads((tmp_path / "colo_memory.json").read_text())["ranks"]
+    assert f"Offloaded activations take up to {format_bytes(rank['offloaded_activation_bytes'])}" in summary
+    assert "offloaded model states" not in summary
+    assert sum(rank["device"].values()) >= rank["peak_device_bytes"], "recomputation peaks between two samples"
+
+
+def test_a_timeline_starts_with_the_step_even_where_the_first_sample_is_later(content, show):
+    assert all(rank["last_step"]["timeline"][0]["seconds"] > 0 for rank in content["ranks"])
+    for area in show(content)[1].shapes("polygon", "parameters"):
+        assert float(area["points"].split(",")[0]) == report_page.LEFT
+
+
+@pytest.mark.parametrize("kind", ["cpu", "emulated"])
+def test_an_estimate_is_not_compared_with_a_peak_that_counts_something_else(content, show, kind):
+    for rank in content["ranks"]:
+        rank |= {"device_kind": kind, "capacity_bytes": None, "device": content["ranks"][0]["device"]}
+    content["predicted"] = {"peak_device_bytes": 1, "device": rank["device"] | {"other": 1}, "host_bytes": 0}
+    estimates = show(content)[0].split("estimate\n")[1].split("offloaded")[0]
+    assert re.findall(r"^(\w+) .* (\S+%)", estimates, re.M) == [(key, "0%") for key in report_file.CATEGORIES[:3]]
 
 
 def test_the_experts_load_is_shown_for_a_job_with_cp_and_ep(content, show):
@@ -84,9 +114,9 @@ def test_the_experts_load_is_shown_for_a_job_with_cp_and_ep(content, show):
         {"name": "idle", "rows": [], "rows_by_rank": []},
     ]
     summary, page = show(content)
-    assert "cp_degree 2, ep_degree 2" in summary and "activations offloaded" in summary
+    assert "cp 2, ep 2" in summary and "offload_activations" in summary
     assert re.search(r"<b>used +100 +0: 1\.80x +0: 2\.40x +1 of 4", summary)
-    assert "1 (0, 0, 0, 1, 1)" in page.text and "<b>used" in page.text
+    assert "1 (0,0,0,1,1)" in page.text and "<b>used" in page.text
     assert [round(float(bar["height"]) * 60 / 80) for bar in page.shapes("rect", "load")] == [60, 30, 0, 10]
 
 

@@ -13,6 +13,12 @@ def scale(args: Any, factor: int) -> None:
         args.gradient_accumulation_steps *= factor
 
 
+def given(args: Any) -> int:
+    """The script's own number."""
+    steps, factor = vars(args).get(_RECORD, (args.gradient_accumulation_steps, 1))
+    return steps if args.gradient_accumulation_steps == steps * factor else args.gradient_accumulation_steps
+
+
 def restore(args: Any) -> int:
     """Put back the script's number, unless it has set another since. Returns the factor."""
     given, factor = vars(args).pop(_RECORD, (args.gradient_accumulation_steps, 1))

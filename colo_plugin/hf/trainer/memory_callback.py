@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import shlex
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from colo_plugin.checkpoint.files import write_json
 from colo_plugin.engine.statistics import REPORT_NAME, REPORT_VERSION
@@ -17,8 +21,28 @@ from colo_plugin.expert_parallel import load
 from colo_plugin.hf.session import Session
 from colo_plugin.memory.device import Kind, Place
 from colo_plugin.params.four_bit import NESTED, SCALES
+from colo_plugin.params.patches import Patches
 
 logger = logging.getLogger("colo_plugin")
+_DETAILS = (
+    "peak_host_gib", *(f"device_{key}_gib" for key in (*Kind, "other")),
+    "expert_imbalance", "expert_rank_imbalance", "experts_unused",
+)  # fmt: skip
+
+
+@contextmanager
+def printing_briefly(callbacks: Iterable[TrainerCallback]) -> Iterator[None]:
+    """The console's line leaves out the details, which still reach trackers, other callbacks and `log_history`."""
+
+    def print_briefly(on_log: Any, *args: Any, logs: dict[str, Any], **kwargs: Any) -> Any:
+        brief = {key: value for key, value in logs.items() if key not in _DETAILS}
+        return on_log(*args, logs=brief if len(brief) < len(logs) else logs, **kwargs)
+
+    with Patches() as patches:
+        for callback in callbacks:
+            if type(callback) in (PrinterCallback, ProgressCallback):
+                patches.set(callback, "on_log", partial(print_briefly, callback.on_log))
+        yield
 
 
 class MemoryCallback(TrainerCallback):
@@ -76,10 +100,11 @@ class MemoryCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, *_: Any, model: Any = None, **__: Any) -> None:
         session = self.session
-        ranks = session.ensure_mesh().world.all_gather_object(
-            session.ensure_engine().statistics.of_this_rank(), "the memory report"
-        )
-        experts = self._merged(session.ensure_engine().statistics.expert_load.total)
+        engine = session.ensure_engine()
+        own = engine.statistics.of_this_rank()
+        own["offloaded_activation_bytes"] = engine.stash.pool.nbytes if engine.stash else 0
+        ranks = engine.mesh.world.all_gather_object(own, "the memory report")
+        experts = self._merged(engine.statistics.expert_load.total)
         if session.ensure_mesh().world.index == 0:
             report = {
                 "version": REPORT_VERSION,
@@ -98,6 +123,9 @@ class MemoryCallback(TrainerCallback):
                 write_json(path, report)
             except OSError as error:
                 logger.warning(f"[colo] Training ended, but the memory report could not be written to {path}: {error}")
+            else:
+                command = f"colo report {shlex.quote(str(path.parent))}"
+                print(f"[colo] To see where memory and time went, run: {command}", file=sys.stderr, flush=True)
 
 
 def layout_of(session: Session) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from colo_plugin.hf.planning import TrainerDriver
 from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
 from colo_plugin.hf.trainer import liger, online, trl_support
 from colo_plugin.hf.trainer.announcement import announce
-from colo_plugin.hf.trainer.memory_callback import MemoryCallback
+from colo_plugin.hf.trainer.memory_callback import MemoryCallback, printing_briefly
 from colo_plugin.hf.trainer.runs import Runs
 from colo_plugin.hf.trainer.stop_signal import StopSignal
 from colo_plugin.hf.trainer.weight_sync import SyncsWholeWeights
@@ -266,4 +266,5 @@ class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, Runs, Trai
             last = dict(pp.broadcast_object(logs, "the last stage's logs", pp.size - 1))
             logs.clear()
             logs.update(last | headline)
-        super().log(logs, *args, **kwargs)
+        with printing_briefly(self.callback_handler.callbacks):
+            super().log(logs, *args, **kwargs)
