@@ -105,4 +105,4 @@ def _syntax_problem(path: Path, data: bytes, error: Exception) -> str:
     fix = next((fix for phrase, fix in _FIXES.items() if phrase in cause), _INDENT)
     if "\N{NO-BREAK SPACE}".encode() in data:
         fix = "It has non-breaking spaces; type plain ones."
-    return f"{path}, line {error.problem_mark.line + 1}: not valid YAML: {cause}. {fix}"
+    return f"{path}, line {error.problem_mark.line + 1} is not valid YAML: {cause}. {fix}"
