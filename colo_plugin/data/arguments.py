@@ -35,6 +35,8 @@ class DataArguments:
     data_split: str = _flag("train", "The split of --data, if it is a hub or saved data set.")
     eval_split: str = _flag("test", "The split of --eval_data, if it is a hub or saved data set.")
     max_record_chars: int = _flag(4_000_000, "A record with more characters than this is refused.")
+    ignore_columns: str | None = _flag(None, "Columns to leave unread, with commas between, such as label,weight.")
+    render_chat: bool = _flag(False, "Give preference conversations as text, which keeps tools and reasoning.")
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):
