@@ -1,15 +1,15 @@
 """Turn examples into token ids and labels."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from .chat import Chat
-from .examples import Example, Messages
-from .report import DataError, Dropped
-
-IGNORED = -100
-Tokens = tuple[list[int], list[int]]  # input ids and labels
+from .report import DataError, Dropped, Report
+from .shapes import Example
+from .tokenized import IGNORED, Tokens, checked_tokens
+from .turns import Messages
 
 
 class Encoder:
@@ -26,20 +26,34 @@ class Encoder:
     def chat(self) -> Chat:
         return Chat(self.tokenizer)
 
-    def encode(self, examples: list[Example]) -> list[list[Tokens] | Dropped]:
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    def encode(self, examples: list[Example], report: Report) -> list[list[Tokens] | Dropped]:
         """Give each example's tokens, one sequence for each answer, or the cause for dropping it."""
         ids = iter(self._ids([text for e in examples if not e.is_chat for text in (e.prompt, *e.answers)]))
         results: list[list[Tokens] | Dropped] = []
         for example in examples:
-            if example.is_chat:
-                try:
-                    results.append([self._conversation(example.prompt + turns, example) for turns in example.answers])
-                except Dropped as cause:
-                    results.append(cause)
+            notes: set[str] = set()
+            try:
+                results.append(self._sequences(example, ids, notes))
+            except Dropped as cause:
+                results.append(cause)
             else:
-                prompt = next(ids)
-                results.append([self._pair(prompt, next(ids)) for _ in example.answers])
+                report.add_notes(notes, example.where)
         return results
+
+    def _sequences(self, example: Example, ids: Iterator[list[int]], notes: set[str]) -> list[Tokens]:
+        if example.is_chat:
+            return [self._conversation(example.prompt + turns, example, notes) for turns in example.answers]
+        prompt = next(ids)
+        if not example.token_lists:
+            return [self._pair(prompt, next(ids)) for _ in example.answers]
+        tokens = checked_tokens(example.token_lists, self.vocab_size, example.where, notes)
+        if tokens[1][-2:] == [self.tokenizer.pad_token_id] * 2:
+            notes.add("tokenized rows that train on padding (give them an attention_mask)")
+        return [tokens]
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return self._call(texts)["input_ids"] if texts else []
@@ -57,9 +71,10 @@ class Encoder:
             answer = [*answer, self.end]
         return self._started(prompt + answer, [IGNORED] * len(prompt) + answer)
 
-    def _conversation(self, messages: Messages, example: Example) -> Tokens:
+    def _conversation(self, messages: Messages, example: Example, notes: set[str]) -> Tokens:
         if not self.tokenizer.is_fast:
             raise DataError(f"{example.where}: conversations need token offsets. Load a fast tokenizer.")
+        notes.update(self.chat.omissions(messages, example))
         text = self.chat.text(messages, example)
         encoded = self._call(text, return_offsets_mapping=True)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]

@@ -1,4 +1,8 @@
-"""Stream the objects of a JSON array or of JSON Lines, whichever the file really holds."""
+"""Stream the objects of a JSON array or of JSON Lines, whichever the file really holds.
+
+The JSON readers of Arrow and `datasets` give no line numbers, turn 1.50 into 1.5, need one type for each column, and
+refuse comments and code fences.
+"""
 
 import json
 import re

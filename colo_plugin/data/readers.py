@@ -1,7 +1,8 @@
 """Stream the records of one file or data set."""
 
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .arguments import DataArguments
-from .columns import Record
+from .columns import ArrowRow, Record
 from .json_rows import read_json
 from .report import DataError, Report, too_large
 from .table_rows import read_table
-from .textfile import TextFile
+from .textfile import DECOMPRESSORS, TextFile, open_binary
 
-KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt", ".md")
+KINDS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".md")
+_BATCH_ROWS = 256
 
 
 def kind_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower())
+    return (Path(name.stem) if name.suffix in DECOMPRESSORS else name).suffix
 
 
 def read_file(path: Path, args: DataArguments, report: Report) -> Iterator[Record]:
@@ -29,9 +32,9 @@ def read_file(path: Path, args: DataArguments, report: Report) -> Iterator[Recor
     if kind not in KINDS:
         raise DataError(f"{path}: unknown kind of file. Save it as one of {', '.join(KINDS)}.")
     try:
-        if kind == ".parquet":
-            with pq.ParquetFile(path) as table:
-                yield from _numbered(str(path), (row for part in table.iter_batches(256) for row in part.to_pylist()))
+        if kind in (".parquet", ".arrow"):
+            batches = _parquet_batches(path) if kind == ".parquet" else _arrow_batches(path)
+            yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
             return
         with closing(TextFile(path, args, report)) as file:
             if kind in (".csv", ".tsv"):
@@ -40,8 +43,27 @@ def read_file(path: Path, args: DataArguments, report: Report) -> Iterator[Recor
                 yield from _read_text(file, args)
             else:
                 yield from read_json(file, may_be_wrapped=kind == ".json")
-    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise DataError(f"{path}: cannot be read ({error}). Check that it is a whole {kind} file.") from error
+
+
+def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with open_binary(path) as raw, pq.ParquetFile(raw) as table:
+        yield from table.iter_batches(_BATCH_ROWS)
+
+
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """`datasets` writes Arrow's stream format. pandas and Polars write its file format."""
+    with open_binary(path) as raw:
+        is_stream = raw.read(6) != b"ARROW1"
+    with open_binary(path) as raw:
+        if is_stream:
+            batches = pa.ipc.open_stream(raw)
+        else:
+            file = pa.ipc.open_file(raw)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        for batch in batches:
+            yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
 
 def _read_text(file: TextFile, args: DataArguments) -> Iterator[Record]:
@@ -76,8 +98,13 @@ def read_dataset(name: str, args: DataArguments, split: str, saved: bool) -> Ite
             f"{name}: not a file, and its {split!r} split does not load as a data set ({error}). "
             "Check the name, --data_config, and --data_split or --eval_split."
         ) from error
-    yield from _numbered(name, iter(rows))
+    # A saved format gives arrays in place of lists. Media is never trained, so it is not decoded.
+    rows = rows.with_format(None)
+    for column, feature in rows.features.items():
+        if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
+            rows = rows.cast_column(column, type(feature)(decode=False))
+    yield from _numbered(name, rows)
 
 
-def _numbered(name: str, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    return ((f"{name}, row {number}", ArrowRow(row)) for number, row in enumerate(rows, 1))

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+UNUSED_FIELD = "rows with a field that is not used, "
+_MOST_EVENTS = 32
+
 
 class DataError(ValueError):
     """Data that is broken or ambiguous. The message names the place, the cause and the fix."""
@@ -28,6 +31,13 @@ class Report:
     def add(self, event: str, where: str) -> None:
         self.counts[event] += 1
         self.first.setdefault(event, where)
+
+    def add_notes(self, notes: set[str], where: str) -> None:
+        for note in sorted(notes):
+            # These quote the user's own names, of which there may be any number.
+            if note.startswith(UNUSED_FIELD) and note not in self.counts and len(self.counts) >= _MOST_EVENTS:
+                note = f"{UNUSED_FIELD}others"
+            self.add(note, where)
 
     def lines(self) -> list[str]:
         return [f"{event}: {count:,} (first: {self.first[event]})" for event, count in self.counts.items()]

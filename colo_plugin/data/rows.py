@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from .encoder import IGNORED, Encoder, Tokens
-from .examples import Example
+from .encoder import Encoder
 from .report import Dropped, Report
+from .shapes import Example, num_shared
+from .tokenized import IGNORED, Tokens
 
 Kind = Literal["supervised", "packed", "preferences"]
 
@@ -14,7 +15,7 @@ def encode_rows(
     batch: list[Example], encoder: Encoder, report: Report, kind: Kind
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the place and the columns of each example that has something to learn, and count the others."""
-    for example, result in zip(batch, encoder.encode(batch), strict=True):
+    for example, result in zip(batch, encoder.encode(batch, report), strict=True):
         try:
             if isinstance(result, Dropped):
                 raise result
@@ -28,6 +29,11 @@ def encode_rows(
             report.add("rows that do not use the chat template (pass --as_chat to use it)", example.where)
         if kind == "packed":
             report.add("documents packed", example.where)
+            if IGNORED in row["labels"][len(encoder.start) :]:
+                report.add("packed rows whose prompts and masked tokens are trained too", example.where)
+            if example.token_lists and row["input_ids"][-1] != encoder.end:
+                report.add("tokenized rows that were given an end token", example.where)
+                row = {name: [*values, encoder.end] for name, values in row.items()}
         if kind == "preferences":
             row |= _preference_columns(example, encoder)
         yield example.where, row
@@ -50,12 +56,15 @@ def _token_columns(sequences: list[Tokens], where: str, max_length: int, report:
 
 def _preference_columns(example: Example, encoder: Encoder) -> dict[str, Any]:
     prompt, answers = example.prompt, example.answers
-    if example.is_chat and not encoder.chat.template:
+    if example.is_chat and not encoder.chat.template and not example.is_rendered:
         prompt, *answers = ([{key: m[key] for key in ("role", "content")} for m in ms] for ms in (prompt, *answers))
     else:
         if example.is_chat:
             prompt = encoder.chat.render(prompt, example, prompting=True)
-            answers = [encoder.chat.render(example.prompt + a, example)[len(prompt) :].rstrip() for a in answers]
+            texts = [encoder.chat.render(example.prompt + answer, example) for answer in answers]
+            # The generation prompt may hold more than the start of a finished turn does.
+            prompt = prompt[: min(num_shared(prompt, text) for text in texts)]
+            answers = [text[len(prompt) :].rstrip() for text in texts]
         # The trainer tokenizes text with special tokens, which would double a start token in the prompt.
         prompt = prompt.removeprefix(encoder.tokenizer.decode(encoder.start))
     return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}

@@ -1,4 +1,7 @@
-"""Stream the rows of a CSV or TSV file, finding its separator and its header."""
+"""Stream the rows of a CSV or TSV file, finding its separator and its header.
+
+The CSV readers of Arrow and `datasets` must be told both, and count rows where errors need lines.
+"""
 
 import csv
 from collections.abc import Iterator

@@ -1,10 +1,13 @@
 """Files as people save them give the rows of a clean one, or a message with the line. All data is model-written."""
 
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import datasets
+import pyarrow as pa
 import pytest
 
 from colo_plugin.data import DataArguments, DataError, load_supervised
@@ -13,6 +16,19 @@ ROWS = [{"question": "Café, or tea?", "answer": "Tea"}, {"question": "Price?", 
 SHOWN = ["Café, or tea?\n[[Tea</s>]]", "Price?\n[[1.50</s>]]"]
 CSV = 'question,answer\n"Café, or tea?",Tea\nPrice?,1.50\n'
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def arrow(new_writer):
+    table, sink = pa.Table.from_pylist(ROWS), pa.BufferOutputStream()
+    with new_writer(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=1)
+    return sink.getvalue().to_pybytes()
+
+
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
+
+
 SAVED = {
     "clean.csv": CSV,
     "capitals.CSV": CSV.replace("question,answer", " Question , ANSWER "),
@@ -27,6 +43,12 @@ SAVED = {
     "number.jsonl": LINES.replace('"1.50"', "1.50"),
     "fenced.jsonl": f"```json\n// export\n{LINES}\n```\n",
     "packed.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
+    "western.csv.gz": gzip.compress(CSV.encode("cp1252"), mtime=0),
+    "packed.csv.bz2": bz2.compress(CSV.encode()),
+    "packed.json.XZ": lzma.compress(LINES.encode("utf-16")),
+    "frames.jsonl.zst": b"".join(map(zstd, LINES.splitlines(keepends=True))),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "wrapped.json": json.dumps({"data": ROWS}),
@@ -52,8 +74,14 @@ def test_a_saved_file_gives_the_clean_rows(shown, name):
         ("a.csv", CSV + "a broken line\n", "line 4: the header has 2 columns but this row has 1"),
         ("a.csv", CSV + '"Open,a\nb,c\n', "line 4: a quoted cell is not closed"),
         ("a.csv", "question,Answer,answer\na,b,c\n", "line 1: two columns are named 'answer'"),
-        ("a.csv", "question,answer\n Привет,a\n".encode("cp1251"), "line 2: .* --encoding"),
-        ("a.csv", CSV.encode() + b"caf\xe9,a\n", "line 4: these bytes are not utf-8"),
+        ("a.csv", (CSV + "“Tea”,a\n").encode() + b"caf\xe9,a\n", "line 5: these bytes are not utf-8.* --encoding"),
+        ("a.csv", CSV.encode() + b"caf\xc3", "line 4: these bytes are not utf-8"),
+        ("a.txt", bytes(range(256)), "line 1: this does not look like text"),
+        ("a.jsonl.zst", zstd(LINES * 99)[:-9], "cannot be read"),
+        ("a.jsonl.xz", "not xz", "cannot be read"),
+        ("a.arrow", arrow(pa.ipc.new_file)[:-9], "cannot be read"),
+        ("a.csv", "messages\n" + "-" * 20_000, "line 2: 'messages' holds .* not a list"),
+        ("a.csv", "messages\n[" + "-" * 20_000 + "1]", "line 2: 'messages' holds .* not a list"),
         ("a.csv", "question,answer\n", "no usable rows"),
         ("a.parquet", "not parquet", "a.parquet: cannot be read"),
         ("a.xlsx", "", "a.xlsx: unknown kind of file"),
@@ -71,8 +99,26 @@ def test_flags_settle_what_detection_cannot(shown):
     assert shown(content, "a.csv", **flags) == ['"Привет" is?\n[[Hi</s>]]']
 
 
-def test_a_guessed_encoding_is_announced(load):
-    assert "Windows-1252" in load(CSV.encode("cp1252"), "a.csv").summary()
+@pytest.mark.parametrize(
+    ("content", "name", "letters"),
+    [
+        (CSV.encode("cp1252"), "Windows-1252", "é, or"),
+        (CSV.encode() + b"caf\xe9,a\n", "Windows-1252", "Ã©, or"),
+        ("question,answer\n Привет,a\n".encode("cp1251"), "Windows-1252", "Ïðèâåò"),
+        ("question,answer\n今日は天気がいいですね。,散歩に行きましょう。\n".encode("shift_jis"), "cp932", "今日は"),
+    ],
+)
+def test_an_assumed_encoding_is_announced_with_the_letters_that_it_gives(load, content, name, letters):
+    line = load(content, "a.csv").summary().splitlines()[-1]
+    assert line.startswith(f"files read as {name} (set --encoding")
+    assert f"line 2, '{letters}" in line
+
+
+@pytest.mark.parametrize("before_the_edge", [-5, 1, 2])
+def test_utf_8_is_read_after_a_mebibyte_of_ascii(load, tokenizer, before_the_edge):
+    splits = load(" " * (2**20 - before_the_edge - 1) + "\n€é", "a.txt")
+    assert tokenizer.decode(splits.train[0]["input_ids"]) == "€é</s>"
+    assert "--encoding" not in splits.summary()
 
 
 def test_an_empty_cell_is_dropped_and_the_word_null_is_text(load, shown, tmp_path):
@@ -132,6 +178,14 @@ def test_hub_and_saved_data_sets_are_read_by_split(tmp_path, tokenizer, monkeypa
     assert [tokenizer.decode(rows[0]["input_ids"]) for rows in (splits.train, splits.eval)] == ["train</s>", "test</s>"]
     with pytest.raises(DataError, match="'other' split does not load"):
         load_supervised(DataArguments(data=name, data_split="other", data_config="main"), tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch", "pandas", "arrow"])
+def test_a_saved_format_does_not_change_the_rows(tmp_path, tokenizer, kind):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    datasets.Dataset.from_list([{"messages": turns, "weight": 1}] * 2).with_format(kind).save_to_disk(tmp_path)
+    splits = load_supervised(DataArguments(data=str(tmp_path)), tokenizer)
+    assert tokenizer.decode(splits.train[0]["input_ids"]) == "User:\nQ\nAssistant:\nA</s>\n"
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(tokenizer, monkeypatch):
