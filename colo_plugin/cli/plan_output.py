@@ -32,8 +32,8 @@ def describe_job(work: Workload, dtype: str, is_four_bit: bool) -> str:
 def describe_hardware(hardware: Hardware) -> str:
     rates = hardware.rates
     return (
-        f"GPUs: {hardware.num_devices} with {format_bytes(hardware.device_bytes)} usable each, and "
-        f"{format_bytes(hardware.host_bytes or 0)} of host memory for every {hardware.per_machine}.\n"
+        f"Hardware: {hardware.num_devices} x {format_bytes(hardware.device_bytes)} usable; a machine has "
+        f"{hardware.per_machine}, and {format_bytes(hardware.host_bytes or 0)} of host memory.\n"
         f"It assumes the {rates.name}'s speeds: {rates.operations / 1e12:.0f} TFLOP/s, {rates.near / 1e9:.0f} GB/s "
         f"inside a machine, {rates.far / 1e9:.0f} GB/s between machines."
     )

@@ -31,11 +31,12 @@ def printed(capfd, monkeypatch, tmp_path):
 
 def test_a_plain_run_prints_its_model_short_log_lines_and_the_way_to_the_report(printed, tmp_path):
     job = replace(JOB, after=lambda trainer: trainer.state.log_history[0])
-    logged, out, err = printed(job, 2, zero_stage=2)
+    logged, out, err = printed(job, 2, zero_stage=2, async_save=True)
     assert f"Parameters {job.model().num_parameters():,}, all trainable" in err
     assert "Precision float32 weights, no autocast" in err
     assert "ZeRO shards gradients and optimizer state over 2 ranks" in err
     assert "8 = 2 per device x 2 dp x 2 accumulation" in err
+    assert "in the background (async_save)" in err
     assert "None" not in err and "DDP" not in err
     assert err.count(f"colo report '{tmp_path}/my [b]run'") == 1
     line = next(line for line in out.splitlines() if line.startswith("{'loss'"))

@@ -89,6 +89,11 @@ def test_a_file_saved_on_windows_reads_the_same(start, encoding):
     assert json.loads(environment[ENVIRONMENT_VARIABLE]) == {"zero_stage": 1, "device_memory": "80G"}
 
 
+def test_a_setting_with_no_value_is_left_unset_aloud(start, caplog):
+    start(SECTION + "  placement:")
+    assert "line 4: placement has no value" in caplog.text
+
+
 def test_a_missing_file_is_named_without_a_traceback(tmp_path):
     args = launch.launch_command_parser().parse_args(["--config", str(tmp_path / "none.yaml"), "train.py"])
     with pytest.raises(SystemExit, match=r"none\.yaml is missing"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from colo_plugin.config import Settings, read_settings, refuse, unknown_key_problem
 from colo_plugin.hf.bootstrap.launch_yaml import LaunchFile, read_launch_file
 
+logger = logging.getLogger("colo_plugin")
 _SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.compare]
 _LEGACY_KEYS = ("fp16", "dynamo_backend")
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")
@@ -115,6 +117,8 @@ def _section_problems(file: LaunchFile, accelerates_keys: list[str]) -> Iterator
         if key in accelerates_keys:
             yield f"{where}: {key} is one of accelerate's keys. Start it in the first column."
             continue
+        if value is None and key in _SETTINGS:
+            logger.warning(f"[colo] {where}: {key} has no value, so it is left unset.")
         settings, problems = read_settings({key: value})
         yield from (f"{where}: {problem}{file.how_read('colo', key)}" for problem in problems)
         if (settings.device_memory or _LEAST_BYTES) < _LEAST_BYTES:

@@ -145,7 +145,6 @@ def _device_rows(engine: Engine) -> Rows:
 
 def _option_rows(model: ShardedModel, args: Any, recomputes: bool) -> Rows:
     settings = model.engine.settings
-    section = settings.as_section()
     activations = "gradient checkpointing" if recomputes else "no gradient checkpointing"
     yield "Activations", activations + (", layer inputs offloaded to the CPU" if settings.offload_activations else "")
     if model.fused:
@@ -154,9 +153,9 @@ def _option_rows(model: ShardedModel, args: Any, recomputes: bool) -> Rows:
         yield "Fused kernels", "none applies to this model" if settings.fused_kernels else "off"
     if args.torch_compile:
         yield "torch.compile", "each layer"
-    if section.get("async_save"):
+    if settings.async_save:
         yield "Checkpoints", "written in the background (async_save)"
-    yield from ((key, str(value)) for key, value in section.items() if key not in _DESCRIBED)
+    yield from ((key, str(value)) for key, value in settings.as_section().items() if key not in _DESCRIBED)
 
 
 def _describe_batch(args: Any, dims: ParallelDims, global_batch: int) -> str:
