@@ -14,6 +14,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from colo_plugin.checkpoint import direct_io
 from colo_plugin.tensor.deferred import realize
 
 EARLIER = "Resume from an earlier checkpoint."
@@ -67,26 +68,30 @@ def read_torch(path: Path, mmap: bool = False) -> Any:
         raise CheckpointError(f"{path} is missing or damaged ({type(error).__name__}: {error}). {EARLIER}") from error
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], is_direct: bool = False) -> str:
     """Write a safetensors file, and return its hash. The library's own writer needs all tensors in memory at once."""
+    alignment = direct_io.ALIGNMENT if is_direct else 8
+    sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in tensors.items()}
+    # Whole pages first and then the widest keeps each tensor aligned.
+    names = sorted(tensors, key=lambda name: (is_direct and sizes[name] % alignment > 0, -tensors[name].itemsize))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # widest first keeps each one aligned
+    end = 0
     for name in names:
         tensor = tensors[name]
-        start, end = end, end + tensor.numel() * tensor.itemsize
+        start, end = end, end + sizes[name]
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % alignment)
     digest = xxhash.xxh3_64()
     with replacing(path) as file:
 
-        def write(data: Any) -> None:
-            digest.update(data)
-            file.write(data)
+        def write(data: torch.Tensor) -> None:
+            digest.update(data.numpy().data)
+            direct_io.append(file.fileno(), data, is_direct)
 
-        write(len(text).to_bytes(8, "little") + text)
+        write(torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8))
         for name in names:
-            write(realize(tensors[name]).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            write(realize(tensors[name]).detach().cpu().contiguous().view(-1).view(torch.uint8))
     return digest.hexdigest()
 
 

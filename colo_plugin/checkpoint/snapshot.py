@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from colo_plugin.checkpoint.direct_io import ALIGNMENT
 from colo_plugin.tensor.deferred import realize
 
 
@@ -32,13 +33,20 @@ class Snapshot:
             self._spare[buffer.numel()].append(buffer)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        assert self._allocate is not None
         nbytes = math.prod(shape) * dtype.itemsize
         if not nbytes:
             return torch.empty(tuple(shape), dtype=dtype, device="cpu")
         spare = self._spare[nbytes]
-        self._used.append(spare.pop() if spare else self._allocate(nbytes))
+        self._used.append(spare.pop() if spare else self._fresh(nbytes))
         return self._used[-1].view(dtype).view(tuple(shape))
+
+    def _fresh(self, nbytes: int) -> torch.Tensor:
+        assert self._allocate is not None
+        if nbytes % ALIGNMENT:
+            return self._allocate(nbytes)
+        block = self._allocate(nbytes + ALIGNMENT)  # so that the disk can read it directly
+        start = -block.data_ptr() % ALIGNMENT
+        return block[start : start + nbytes]
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """A blocking copy on the compute stream: it follows the step's kernels, and ends before the next step's."""

@@ -27,11 +27,13 @@ def _version_of(path: Path) -> tuple[int, int, int] | None:
 class Writer:
     """Writes one rank's tensor files of one save at once, and keeps their checksums."""
 
+    is_direct = False
+
     def __init__(self) -> None:
         self._written: dict[Path, tuple[Checksum, object]] = {}
 
     def write(self, path: Path, tensors: Tensors) -> None:
-        digest = write_tensors(path, tensors)
+        digest = write_tensors(path, tensors, self.is_direct)
         self._written[path] = Checksum(path.stat().st_size, digest), _version_of(path)
 
     def flush(self) -> dict[Path, Checksum]:
@@ -41,6 +43,8 @@ class Writer:
 
 class SnapshotWriter(Writer):
     """Copies the tensors to host memory, and writes them only in `flush`, which the background thread calls."""
+
+    is_direct = True
 
     def __init__(self, snapshot: Snapshot, group: Group) -> None:
         super().__init__()

@@ -32,11 +32,11 @@ class SlowDisk(TrainerCallback):
         self.gate = threading.Event()
         write = writer.write_tensors
 
-        def write_late(path, tensors):
+        def write_late(path, *args):
             assert self.gate.wait(20), "training did not go on"
             if self.fails_on == (os.environ.get("RANK"), path.parent.name):
                 raise OSError(errno.ENOSPC, "No space left on device", str(path))
-            return write(path, tensors)
+            return write(path, *args)
 
         writer.write_tensors = write_late
 

@@ -189,10 +189,13 @@ class Wrapper(torch.nn.Module):
         return self.inner(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
 
 
-def test_a_scripts_own_module_saves_the_base_as_stock_does_and_resumes(tmp_path):
+@pytest.mark.parametrize("async_save", [False, True])
+def test_a_scripts_own_module_saves_the_base_as_stock_does_and_resumes(tmp_path, async_save):
     job = FourBitJob(edit=Wrapper, args=dict(save_strategy="steps", save_steps=2))
-    _, want = train(job)
-    train(job, 2, dict(tp_degree=2), tmp_path)
+    _, want = train(job, folder=tmp_path / "stock")
+    train(job, 2, dict(tp_degree=2, async_save=async_save), tmp_path)
+    saved, stock = saved_weights(tmp_path / "checkpoint-2"), saved_weights(tmp_path / "stock/checkpoint-2")
+    torch.testing.assert_close(saved, stock, rtol=1e-4, atol=1e-5)
     _, got = train(job, 2, dict(pp_degree=2), tmp_path, resume=str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
