@@ -1,6 +1,8 @@
 """Continue pre-training on plain text, with documents packed into rows of --max_length tokens.
 
 accelerate launch --config configs/colo.yaml recipes/pretrain.py --model NAME --data FILE --output_dir DIR
+
+--streaming tokenizes while it trains, for --max_steps. --isolate_documents keeps a row's documents apart.
 """
 
 from transformers import Trainer, TrainingArguments

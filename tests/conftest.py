@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -10,6 +11,9 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 from tests.cuda.relay import IS_WORKER, Relay
 
+# Subprocesses inherit it, and the user's own cache stays as it is.
+_DATA_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATA_CACHE.name
 WITH_GPUS = dict(os.environ)
 if not IS_WORKER:
     # The other tests, their ranks and their subprocesses stay on the CPU, whatever the machine has.

@@ -37,6 +37,9 @@ class DataArguments:
     max_record_chars: int = _flag(4_000_000, "A record with more characters than this is refused.")
     ignore_columns: str | None = _flag(None, "Columns to leave unread, with commas between, such as label,weight.")
     render_chat: bool = _flag(False, "Give preference conversations as text, which keeps tools and reasoning.")
+    data_cache: str | None = _flag(None, "The folder for tokenized rows. Default: inside the cache of `datasets`.")
+    streaming: bool = _flag(False, "Pre-training: tokenize --data while training, with no cache. Needs --max_steps.")
+    isolate_documents: bool = _flag(False, "Pre-training: documents in a packed row do not attend to each other.")
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):

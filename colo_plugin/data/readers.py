@@ -86,11 +86,13 @@ def _read_text(file: TextFile, args: DataArguments) -> Iterator[Record]:
         yield file.at(start), {column: "\n".join(lines).rstrip()}
 
 
-def read_dataset(name: str, args: DataArguments, split: str, saved: bool) -> Iterator[Record]:
+def open_dataset(name: str, args: DataArguments, split: str, saved: bool, streaming: bool) -> Any:
     try:
         if saved:
             rows = datasets.load_from_disk(str(Path(name).expanduser()))
             rows = rows[split] if isinstance(rows, dict) else rows
+        elif streaming:
+            rows = datasets.load_dataset(name, args.data_config, split=split, streaming=True)
         else:
             rows = datasets.load_dataset(name, args.data_config, split=split)
     except Exception as error:  # the hub client's errors share no base class
@@ -100,10 +102,14 @@ def read_dataset(name: str, args: DataArguments, split: str, saved: bool) -> Ite
         ) from error
     # A saved format gives arrays in place of lists. Media is never trained, so it is not decoded.
     rows = rows.with_format(None)
-    for column, feature in rows.features.items():
+    for column, feature in (rows.features or {}).items():  # a stream may not know them
         if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
             rows = rows.cast_column(column, type(feature)(decode=False))
-    yield from _numbered(name, rows)
+    return rows
+
+
+def dataset_records(name: str, rows: Any) -> Iterator[Record]:
+    return _numbered(name, rows)
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:

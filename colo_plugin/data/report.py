@@ -1,6 +1,7 @@
 """What the loaders tell the user: errors that stop a run, and counts of what they changed."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 UNUSED_FIELD = "rows with a field that is not used, "
 _MOST_EVENTS = 32
@@ -28,16 +29,21 @@ class Report:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
 
-    def add(self, event: str, where: str) -> None:
-        self.counts[event] += 1
+    def add(self, event: str, where: str, count: int = 1) -> None:
+        # These quote the user's own names, of which there may be any number.
+        if event not in self.counts and event.startswith(UNUSED_FIELD) and len(self.counts) >= _MOST_EVENTS:
+            event = f"{UNUSED_FIELD}others"
+        self.counts[event] += count
         self.first.setdefault(event, where)
 
     def add_notes(self, notes: set[str], where: str) -> None:
         for note in sorted(notes):
-            # These quote the user's own names, of which there may be any number.
-            if note.startswith(UNUSED_FIELD) and note not in self.counts and len(self.counts) >= _MOST_EVENTS:
-                note = f"{UNUSED_FIELD}others"
             self.add(note, where)
+
+    def merge(self, counts: Mapping[str, int], first: Mapping[str, str]) -> None:
+        """Add another report's events, which came after these."""
+        for event, count in counts.items():
+            self.add(event, first[event], count)
 
     def lines(self) -> list[str]:
         return [f"{event}: {count:,} (first: {self.first[event]})" for event, count in self.counts.items()]

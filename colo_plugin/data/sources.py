@@ -1,30 +1,77 @@
-"""Resolve a file, folder or hub name into streams of records, one for each file."""
+"""Resolve a file, folder or hub name into shards: runs of records that can be read apart from each other."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .arguments import DataArguments
 from .columns import Record
-from .readers import KINDS, kind_of, read_dataset, read_file
+from .readers import KINDS, dataset_records, kind_of, open_dataset, read_file
 from .report import DataError, Report
+from .sample import sample_records
 
+SAMPLE = "the model-written sample"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PAPERWORK = {"readme", "license", "licence"}
 _HELD_OUT = {"test", "eval", "validation", "valid", "val", "dev"}
+_SHARDS_OF_A_SAVED_SET = 1024
 
 
-def read_source(source: str, args: DataArguments, report: Report, held_out: bool) -> Iterator[Iterator[Record]]:
-    path = Path(source).expanduser()
+@dataclass(frozen=True)
+class Shard:
+    name: str  # within its source, so that a corpus may move
+    size: int  # a file's bytes, or 1 for each of a data set's equal shards
+    read: Callable[[Report], Iterator[Record]]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    shards: list[Shard]
+    files: list[Path]  # all that the records depend on
+
+
+def find_source(args: DataArguments, report: Report, preferences: bool, held_out: bool) -> Source:
+    """That of --data, or with `held_out` that of --eval_data."""
+    name = args.eval_data if held_out else args.data
+    if not name:
+        return Source(SAMPLE, [Shard(SAMPLE, 1, partial(_read_sample, preferences))], [])
+    path = Path(name).expanduser()
     saved = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
-    if path.is_dir() and not saved:
-        yield from (read_file(file, args, report) for file in _list_folder(path, args, report, held_out))
-    elif path.exists() and not saved:
-        yield read_file(path, args, report)
-    elif saved or (_HUB_NAME.fullmatch(source) and kind_of(path) not in KINDS):
-        yield read_dataset(source, args, args.eval_split if held_out else args.data_split, saved)
-    else:
-        raise DataError(f"{source}: no such file or folder. Check the path; the working folder is {Path.cwd()}.")
+    if path.exists() and not saved:
+        files = _list_folder(path, args, report, held_out) if path.is_dir() else [path]
+        shards = [
+            Shard(str(file.relative_to(path)), file.stat().st_size, partial(read_file, file, args)) for file in files
+        ]
+        return Source(name, shards, files)
+    if saved or (_HUB_NAME.fullmatch(name) and kind_of(path) not in KINDS):
+        return _dataset_source(name, args, saved, held_out)
+    raise DataError(f"{name}: no such file or folder. Check the path; the working folder is {Path.cwd()}.")
+
+
+def _read_sample(preferences: bool, report: Report) -> Iterator[Record]:
+    return sample_records(preferences)
+
+
+def _dataset_source(name: str, args: DataArguments, saved: bool, held_out: bool) -> Source:
+    is_streamed = args.streaming and not held_out
+    rows = open_dataset(name, args, args.eval_split if held_out else args.data_split, saved, is_streamed)
+    if not is_streamed:
+        files = [Path(file["filename"]) for file in rows.cache_files]
+        return Source(name, [Shard(rows._fingerprint, 1, partial(_read_shard, name, rows, 0, 1))], files)
+    count = max(min(len(rows), _SHARDS_OF_A_SAVED_SET), 1) if saved else rows.num_shards
+    length = f" of {len(rows)} rows" if saved else f" of {name}"
+    shards = [Shard(f"{index}{length}", 1, partial(_read_shard, name, rows, index, count)) for index in range(count)]
+    return Source(name, shards, [])
+
+
+def _read_shard(name: str, rows: Any, index: int, count: int, report: Report) -> Iterator[Record]:
+    if count == 1:
+        return dataset_records(name, rows)
+    return dataset_records(f"{name}, shard {index + 1} of {count}", rows.shard(count, index))
 
 
 def _list_folder(folder: Path, args: DataArguments, report: Report, held_out: bool) -> list[Path]:

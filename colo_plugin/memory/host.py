@@ -15,9 +15,13 @@ from colo_plugin.config import format_bytes, refuse
 _SPARE_SHARE = 0.02  # of the host's memory, for everything else that runs
 
 
+def num_usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _share_of_cores(num_ranks: int) -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = num_usable_cores()
     return max(min(allowed, (psutil.cpu_count(logical=False) or allowed) // num_ranks), 1)
 
 

@@ -96,6 +96,13 @@ def test_a_resumed_run_ends_where_the_whole_run_did(tiny, tmp_path):
     assert train("finetune", tiny, tmp_path / "resumed", flags, num_ranks=1) == whole
 
 
+def test_pretrain_streams_isolated_documents_and_resumes(tiny, tmp_path):
+    flags = "--streaming --isolate_documents --dataloader_num_workers 1 --gradient_checkpointing"
+    whole = train("pretrain", tiny, tmp_path / "whole", f"{flags} --save_steps 2", zero_stage=3)
+    flags += f" --resume_from_checkpoint {tmp_path}/whole/checkpoint-2"
+    assert train("pretrain", tiny, tmp_path / "resumed", flags, zero_stage=3) == whole
+
+
 def test_lora_saves_an_adapter_that_plain_peft_merges(tiny, tmp_path):
     _, after, _ = train("finetune", tiny, tmp_path, "--lora --gradient_checkpointing", zero_stage=3, placement="cpu")
     assert all("lora_" in name for name in saved_weights(tmp_path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from colo_plugin.comm.dims import BATCH, ParallelDims
 from colo_plugin.config import Settings, refuse
 from colo_plugin.hf.accelerator import batches, streams
 from colo_plugin.hf.accelerator.data_check import check_loader
+from colo_plugin.hf.accelerator.sharded_streams import ShardedStream, can_shard
 from colo_plugin.hf.planning import LoopDriver
 from colo_plugin.hf.session import Session
 from colo_plugin.tensor import ColoTensor
@@ -27,6 +29,7 @@ class ReplicasAsProcesses(Accelerator):
 
     _colo_is_mixin = True
     colo: Session
+    colo_prepares_training = False  # under a Trainer, whose evaluation must see each row of a stream just once
 
     def _colo_dims(self) -> ParallelDims:
         settings = self.colo.settings if hasattr(self, "colo") else Settings()
@@ -45,8 +48,12 @@ class ReplicasAsProcesses(Accelerator):
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return batches.share_batches(super().prepare_data_loader(data_loader, *args, **kwargs), mesh.replica)
         source = data_loader
-        if isinstance(source.dataset, IterableDataset) and mesh.batch.size > 1:
-            data_loader = streams.dealing(source, mesh.batch, config.split_batches)
+        is_loop = isinstance(self.colo.driver, LoopDriver)
+        if can_shard(source) and (is_loop or self.colo_prepares_training):
+            sharded = functools.partial(ShardedStream, is_endless=not is_loop)
+            data_loader = streams.loader_for_replicas(source, mesh.batch, config.split_batches, sharded)
+        elif isinstance(source.dataset, IterableDataset) and mesh.batch.size > 1:
+            data_loader = streams.loader_for_replicas(source, mesh.batch, config.split_batches, streams.dealt)
         if not config.even_batches and mesh.batch.size > 1:
             refuse(["even_batches=False would leave some ranks waiting for a step that others skip. Remove it."])
         self.dataloader_config = replace(config, dispatch_batches=False)  # dispatching sends to the whole world
@@ -55,7 +62,7 @@ class ReplicasAsProcesses(Accelerator):
         finally:
             self.dataloader_config = config
         prepared.colo_source = source
-        if isinstance(self.colo.driver, LoopDriver):  # a Trainer checks the loaders that it runs, prepared or not
+        if is_loop:  # a Trainer checks the loaders that it runs, prepared or not
             check_loader(prepared, mesh, {"gradient_accumulation_steps": self.gradient_accumulation_steps})
             batches.share_random_state(mesh.replica, self.device)
         return batches.share_batches(prepared, mesh.replica)

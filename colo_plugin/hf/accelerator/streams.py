@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import operator
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,8 +41,8 @@ def rounds_of(loader: DataLoader[Any], num_replicas: int) -> Iterator[list[Hand]
         yield hands + [(first, 0)] * (num_replicas - len(dealt))
 
 
-class DealtStream(IterableDataset[Any]):
-    """Yields this replica's batch once for each row of the round.
+class WholeBatches(IterableDataset[Any]):
+    """Yields each of this replica's batches once for each row that all the replicas get in that round.
 
     So accelerate shares out, counts and skips its items as it would the rows, also in a loader that it rebuilds.
     """
@@ -50,15 +50,25 @@ class DealtStream(IterableDataset[Any]):
     def __init__(self, loader: DataLoader[Any], replicas: Group) -> None:
         self.loader = loader
         self.replicas = replicas
-        self.rows_that_count: int | None = None
+
+    def batches(self) -> Iterator[Any]:
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
+        for batch in self.batches():
+            yield from [batch] * ((self.loader.batch_size or 1) * self.replicas.size)
+
+
+class DealtStream(WholeBatches):
+    rows_that_count: int | None = None
+
+    def batches(self) -> Iterator[Any]:
         replicas = self.replicas
         rounds = rounds_of(self.loader, replicas.size) if replicas.index == 0 else iter(())
         packed = (list(map(pickled, hands)) for hands in rounds)
         while hand := replicas.scatter_object(next(packed, None), "a stream's next batches"):
             batch, self.rows_that_count = pickle.loads(hand)
-            yield from [batch] * ((self.loader.batch_size or 1) * replicas.size)
+            yield batch
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.loader.dataset, "set_epoch"):
@@ -70,7 +80,16 @@ class SizedDealtStream(DealtStream):
         return len(self.loader.dataset)  # type: ignore[arg-type]
 
 
-def dealing(loader: DataLoader[Any], replicas: Group, splits_batches: bool) -> DataLoader[Any]:
+def dealt(loader: DataLoader[Any], replicas: Group) -> DealtStream:
+    return (SizedDealtStream if hasattr(loader.dataset, "__len__") else DealtStream)(loader, replicas)
+
+
+def loader_for_replicas(
+    loader: DataLoader[Any],
+    replicas: Group,
+    splits_batches: bool,
+    wrap: Callable[[DataLoader[Any], Group], WholeBatches],
+) -> DataLoader[Any]:
     """The loader to prepare in the place of a stream's."""
     reader = loader
     if splits_batches and loader.batch_size:
@@ -78,9 +97,8 @@ def dealing(loader: DataLoader[Any], replicas: Group, splits_batches: bool) -> D
         reader = object.__new__(type(loader))
         sampler = BatchSampler(loader.sampler, size, loader.drop_last)
         vars(reader).update(vars(loader), batch_size=size, batch_sampler=sampler)
-    kind = SizedDealtStream if hasattr(loader.dataset, "__len__") else DealtStream
     return DataLoader(
-        kind(reader, replicas),
+        wrap(reader, replicas),
         loader.batch_size or 1,
         collate_fn=operator.itemgetter(0),
         pin_memory=loader.pin_memory,

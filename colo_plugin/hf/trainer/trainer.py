@@ -27,9 +27,11 @@ from colo_plugin.hf.planning import TrainerDriver
 from colo_plugin.hf.session import DrivenPlugin, Session, launched_processes
 from colo_plugin.hf.trainer import liger, online, trl_support
 from colo_plugin.hf.trainer.announcement import announce
+from colo_plugin.hf.trainer.isolation import isolation_problems
 from colo_plugin.hf.trainer.memory_callback import MemoryCallback, printing_briefly
 from colo_plugin.hf.trainer.runs import Runs
 from colo_plugin.hf.trainer.stop_signal import StopSignal
+from colo_plugin.hf.trainer.stream_position import StreamPosition
 from colo_plugin.hf.trainer.weight_sync import SyncsWholeWeights
 from colo_plugin.params.patches import Patches
 
@@ -58,7 +60,7 @@ def _argument_problems(args: Any, splits_model: bool) -> Iterator[str]:
         yield "train_sampling_strategy='batch_rebalance' gives each rank its own batch. Use 'group_by_length'."
 
 
-class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, Runs, Trainer):
+class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, StreamPosition, Runs, Trainer):
     """Mixed into a Trainer that uses the plugin, just above the library's class, so a subclass's methods run first."""
 
     _colo_is_mixin = True
@@ -130,6 +132,7 @@ class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, Runs, Trai
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
+        refuse(isolation_problems(self))
         announce(self.colo, self.model, self.args, self.get_total_train_batch_size(self.args))
         return prepared
 
