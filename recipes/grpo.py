@@ -44,21 +44,24 @@ def correct(completions: list[str], answer: list[str], **_: Any) -> list[float]:
 
 def as_questions(rows: Dataset, tokenizer: Any, max_length: int) -> Dataset:
     """The rows that have a prompt and a whole answer with a number, as text."""
-    questions = []
-    for row in rows:
-        ids, labels = row["input_ids"], row["labels"]
+    # The trainer tokenizes the prompt again, and may add the start token itself.
+    adds_start = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+    def decode(ids: list[int], labels: list[int]) -> dict[str, Any]:
+        first = int(adds_start and ids[0] == tokenizer.bos_token_id)
         start = max((index + 1 for index, label in enumerate(labels) if label == -100), default=0)
-        # The trainer tokenizes the prompt again, and may add the start token itself.
-        adds_start = tokenizer("a")["input_ids"][0] == ids[0] == tokenizer.bos_token_id
-        prompt = tokenizer.decode(ids[int(adds_start) : start], clean_up_tokenization_spaces=False)
+        prompt = tokenizer.decode(ids[first:start], clean_up_tokenization_spaces=False)
         answer = tokenizer.decode(ids[start:], skip_special_tokens=True)
-        if prompt and len(ids) < max_length and last_number(answer) is not None:
-            questions.append({"prompt": prompt, "answer": answer})
+        is_usable = bool(prompt) and len(ids) < max_length and last_number(answer) is not None
+        return {"prompt": prompt, "answer": answer, "is_usable": is_usable}
+
+    decoded = rows.map(decode, input_columns=["input_ids", "labels"], remove_columns=rows.column_names)
+    questions = decoded.filter(bool, input_columns="is_usable").remove_columns("is_usable")
     if not questions:
         raise ValueError("No row has a prompt and an answer with a number. Use other data, or edit `correct`.")
     if len(questions) < len(rows):
         recipe.say(f"dropped, no prompt, no number in the answer or cut at --max_length: {len(rows) - len(questions)}")
-    return Dataset.from_list(questions)
+    return questions
 
 
 def main() -> None:
@@ -70,14 +73,16 @@ def main() -> None:
         tokenizer = recipe.load_tokenizer(model_args)
         splits = load_supervised(data_args, tokenizer)
         recipe.show_data(splits, data_args.dry_run)
+        with args.main_process_first():  # the others then find its result in the cache
+            train, held = (as_questions(rows, tokenizer, data_args.max_length) for rows in (splits.train, splits.eval))
         model = recipe.load_model(model_args)
         with lazy_loading():  # with --beta and without --lora, TRL loads a reference model
             trainer = GRPOTrainer(
                 model=model,
                 reward_funcs=[correct, ended],
                 args=args,
-                train_dataset=as_questions(splits.train, tokenizer, data_args.max_length),
-                eval_dataset=as_questions(splits.eval, tokenizer, data_args.max_length),
+                train_dataset=train,
+                eval_dataset=held,
                 processing_class=tokenizer,
                 optimizers=(recipe.chosen_optimizer(model, model_args, args), None),
                 plugins=[ColoPlugin()],  # the layout comes from the launch file, or else from the planner
