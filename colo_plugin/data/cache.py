@@ -14,7 +14,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-import datasets
 from datasets.fingerprint import Hasher, update_fingerprint
 
 from colo_plugin.checkpoint.files import write_json
@@ -22,7 +21,7 @@ from colo_plugin.checkpoint.locks import locked
 
 from .arguments import DataArguments
 from .report import DataError, Report
-from .sources import Source
+from .sources import Source, cache_root
 
 VERSION = 1
 _INDEX = "colo_rows.json"
@@ -69,7 +68,7 @@ def _digest(path: Path) -> str:
 
 
 def _root(args: DataArguments, report: Report) -> Path:
-    root = Path(args.data_cache or datasets.config.HF_DATASETS_CACHE).expanduser() / "colo_plugin"
+    root = cache_root(args)
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
     if args.data_cache or os.access(root, os.W_OK):

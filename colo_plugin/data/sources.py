@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
+
 from .arguments import DataArguments
 from .columns import Record
 from .readers import KINDS, dataset_records, kind_of, open_dataset, read_file
@@ -32,6 +34,10 @@ class Source:
     name: str
     shards: list[Shard]
     files: list[Path]  # all that the records depend on
+
+
+def cache_root(args: DataArguments) -> Path:
+    return Path(args.data_cache or datasets.config.HF_DATASETS_CACHE).expanduser() / "colo_plugin"
 
 
 def find_source(args: DataArguments, report: Report, preferences: bool, held_out: bool) -> Source:
@@ -75,10 +81,13 @@ def _read_shard(name: str, rows: Any, index: int, count: int, report: Report) ->
 
 
 def _list_folder(folder: Path, args: DataArguments, report: Report, held_out: bool) -> list[Path]:
+    cache = cache_root(args).resolve()
+    root = folder.resolve()
     words = {
         file: set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
         for file in sorted(folder.rglob("*"))
         if file.is_file() and not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
+        if not (root / file.relative_to(folder)).is_relative_to(cache)
     }
     # Only a folder that has both kinds of name is divided into splits.
     divided = any("train" in name for name in words.values()) and any(name & _HELD_OUT for name in words.values())

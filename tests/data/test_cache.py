@@ -84,9 +84,9 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_seen(args, tokenizer, tmp_p
     assert "[[B</s>]]" in load_supervised(args, tokenizer).preview(1)
 
 
-def test_a_new_file_in_a_folder_is_seen(args, tokenizer, tmp_path):
+def test_a_new_file_in_a_folder_is_seen_and_a_cache_in_it_is_not(args, tokenizer, tmp_path):
     (tmp_path / "corpus").mkdir()
-    args = replace(args, data=str(tmp_path / "corpus"), eval_rows=1)
+    args = replace(args, data=str(tmp_path / "corpus"), data_cache=str(tmp_path / "corpus"), eval_rows=1)
     for number in (1, 2):
         write_rows(tmp_path / "corpus" / f"{number}.jsonl", 11)
         assert len(load_supervised(args, tokenizer).train) == 10 * number - 1
@@ -164,7 +164,7 @@ def test_a_killed_build_leaves_no_worker_and_no_lock(args, tokenizer, tmp_path, 
 
 
 def test_a_default_cache_that_cannot_be_written_is_told_and_a_named_one_refused(args, tokenizer, monkeypatch):
-    monkeypatch.setattr(cache.datasets.config, "HF_DATASETS_CACHE", args.data)  # a file
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", args.data)  # a file
     splits = load_supervised(replace(args, data_cache=None), tokenizer)
     assert len(splits.train) == 36
     assert "not cached" in splits.summary()
