@@ -1,5 +1,6 @@
 """Turn a batch of examples into the rows that are stored."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -9,6 +10,8 @@ from .shapes import Example, num_shared
 from .tokenized import IGNORED, Tokens
 
 Kind = Literal["supervised", "packed", "preferences"]
+# Pasted pages and terminal logs leave these. They look like nothing, but the model learns them.
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\xa0]")
 
 
 def encode_rows(
@@ -27,6 +30,8 @@ def encode_rows(
             report.add("conversations written as 'User:' and 'Assistant:', for lack of a template", example.where)
         elif not example.is_chat and example.prompt and encoder.tokenizer.chat_template:
             report.add("rows that do not use the chat template (pass --as_chat to use it)", example.where)
+        if any(map(_INVISIBLE.search, _texts(example))):
+            report.add("rows with no-break spaces or control characters, kept as they are", example.where)
         if kind == "packed":
             report.add("documents packed", example.where)
             if IGNORED in row["labels"][len(encoder.start) :]:
@@ -37,6 +42,11 @@ def encode_rows(
         if kind == "preferences":
             row |= _preference_columns(example, encoder)
         yield example.where, row
+
+
+def _texts(example: Example) -> list[str]:
+    parts = [example.prompt, *example.answers]
+    return [turn["content"] for turns in parts for turn in turns] if example.is_chat else parts
 
 
 def _token_columns(sequences: list[Tokens], where: str, max_length: int, report: Report, kind: Kind) -> dict[str, Any]:

@@ -96,7 +96,10 @@ class TurnReader:
     def _checked(self, items: list[Any]) -> Messages:
         turns: Messages = []
         for item in items:
-            self._append(item, turns)
+            if _is_plain(item):
+                turns.append({"role": item["role"], "content": as_text(item["content"], self.column)})
+            else:
+                self._append(item, turns)
         empty = [turn["role"] for turn in turns if not turn["content"].strip() and "tool_calls" not in turn]
         if len(empty) == len(turns):
             raise Dropped(f"empty {self.column!r}")
@@ -212,6 +215,13 @@ class TurnReader:
 
     def _note_unused(self, fields: dict[str, Any]) -> None:
         self.notes.update(unused(str(key)) for key, value in fields.items() if not is_empty(value))
+
+
+def _is_plain(item: Any) -> bool:
+    """Most turns need no conversion, and one process reads them all."""
+    if not isinstance(item, dict) or len(item) != 2:
+        return False
+    return item.get("role") in ("user", "assistant") and isinstance(item.get("content"), str)
 
 
 def _is_part(item: Any) -> bool:

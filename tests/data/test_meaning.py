@@ -142,6 +142,8 @@ def test_labels_that_name_classes_drop_nothing_and_a_flag_turns_a_column_off(loa
     ("row", "note"),
     [
         (PAIR | {"rating": 1}, "not used, 'rating'"),
+        ({"text": "a\xa0b"}, "no-break spaces"),
+        (chat(user("Q"), says("\x1b[1mA")), "control characters"),
         (PAIR | {"weight": 0.5}, "'weight' other than 0 or 1"),
         (PAIR | {"history": "Smokes"}, "not used, 'history'"),
         (PAIR | {"images": ["a.png"]}, "without their 'images'"),
