@@ -114,10 +114,12 @@ def test_an_assumed_encoding_is_announced_with_the_letters_that_it_gives(load, c
     assert f"line 2, '{letters}" in line
 
 
-@pytest.mark.parametrize("before_the_edge", [-5, 1, 2])
-def test_utf_8_is_read_after_a_mebibyte_of_ascii(load, tokenizer, before_the_edge):
-    splits = load(" " * (2**20 - before_the_edge - 1) + "\n€é", "a.txt")
-    assert tokenizer.decode(splits.train[0]["input_ids"]) == "€é</s>"
+@pytest.mark.parametrize(("first", "offset"), [("Tea", 5), ("Café", -1)], ids=["after ascii", "cut by the sample"])
+def test_utf_8_is_read_beyond_the_first_mebibyte(load, tokenizer, first, offset):
+    start = f'{{"text": "{first}"}}\n'.encode() + b"// The price of the tea is low.\n" * 2**15
+    content = start[: 2**20 + offset - 2] + '\n"€é"'.encode()
+    splits = load(content)
+    assert tokenizer.batch_decode(splits.train[:]["input_ids"]) == [f"{first}</s>", "€é</s>"]
     assert "--encoding" not in splits.summary()
 
 
