@@ -1,5 +1,6 @@
 """A `TokenShard` gives the values and gradients of the whole tensor, whatever is done with it."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -100,6 +101,10 @@ LOCAL = {
     "losses": lambda x, w: functional.cross_entropy((x @ w).flatten(0, 1), IDS.flatten(), reduction="none"),
     "in place": edited(lambda y, w: y[..., :2].mul_(3).add_(w[0, :2])),
     "filled": filled,
+    "checkpoint of tokens": lambda x, w: checkpoint(lambda x: (x @ w).sin(), x * 2, use_reentrant=False),
+    "checkpoint of frozen tokens": lambda x, w: (
+        x + checkpoint(lambda x: (x @ w).sin(), x.detach(), use_reentrant=False)
+    ),
 }
 MIXING = {
     "cumsum": lambda x, w: (x @ w).cumsum(1),
@@ -120,6 +125,7 @@ MIXING = {
     "custom function of a frozen value": with_no_graph_before,
     "reentrant checkpoint": lambda x, w: checkpoint(lambda x, w: (x @ w).cumsum(1), x * 2, w, use_reentrant=True),
     "checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).cumsum(1).sin(), x * 2, use_reentrant=False),
+    "nested checkpoints": lambda x, w: checkpoint(MIXING["checkpoint"], x.sin(), w, use_reentrant=False),
     "gradient hook": hooked,
     "hook on a gathered value": hooked_after_gathering,
     "edited through two views": edited(lambda y, w: (y[0][-1].mul_(3), y[1][:2].zero_())),
@@ -152,23 +158,26 @@ def dropped_tokens():
 
 
 @cache
-def results():
+def results(is_hooked):
     def run():
-        found = {name: (observe(f, new_group()), observe(f, None)[0]) for name, f in (LOCAL | MIXING).items()}
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda saved: saved)
+        with hooks if is_hooked else nullcontext():
+            found = {name: (observe(f, new_group()), observe(f, None)[0]) for name, f in (LOCAL | MIXING).items()}
         return found | {"dropout": dropped_tokens()}
 
     return on_connected_ranks(3, run)
 
 
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["plain", "saved-tensor hooks"])
 @pytest.mark.parametrize("name", [*LOCAL, *MIXING])
-def test_values_and_gradients_equal_those_of_whole_rows(name):
-    for rank in results():
+def test_values_and_gradients_equal_those_of_whole_rows(name, is_hooked):
+    for rank in results(is_hooked):
         (got, has_gathered), want = rank[name]
         torch.testing.assert_close(got, want)
         assert has_gathered == (name in MIXING and name != "gradient hook")
 
 
 def test_ranks_drop_different_features_and_then_draw_alike_again():
-    (kept, after), *others = (rank["dropout"] for rank in results())
+    (kept, after), *others = (rank["dropout"] for rank in results(False))
     assert len(kept.unique(dim=0)) == len(kept)
     assert all(torch.equal(theirs, after) for _, theirs in others)

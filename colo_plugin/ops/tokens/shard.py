@@ -53,6 +53,7 @@ class TokenShard(Deferred):
     _attached_version: int | None = None
     _is_ungraphed = False  # made inside a reentrant checkpoint's forward, where no gradient can be lost
     _is_foreign = False  # a custom autograd function has read it, and may have saved it for its backward
+    _awaits_graph = False  # it came back from saved-tensor hooks, and autograd has given a node only to the shard
     __hash__ = object.__hash__
 
     @classmethod
@@ -87,6 +88,10 @@ class TokenShard(Deferred):
 
     @property
     def local(self) -> torch.Tensor:
+        if self._awaits_graph:
+            self._awaits_graph = False
+            with torch.enable_grad():
+                self._route_gradient_through_self()
         if self._aliases.copies and self._aliases.take_edits():
             self.attach()
         return self._local
@@ -155,6 +160,16 @@ class TokenShard(Deferred):
             if result is not NotImplemented:
                 return result
         return _on_wholes(func, name, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is not torch.ops.aten.detach.default:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        # Autograd is unpacking a saved tensor. A checkpoint's input has to stay split, as it was in the forward pass.
+        unpacked = args[0].like(args[0]._local.detach())
+        unpacked._is_foreign = True
+        unpacked._awaits_graph = True
+        return unpacked
 
 
 def _setter_name(func: Any) -> str:
