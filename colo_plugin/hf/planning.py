@@ -175,7 +175,9 @@ def _plan_for_trainer(trainer: Any, given: Settings, world: Group, device: torch
         args.bf16 or args.fp16,
         labelled,
     )
-    optimizer_allows_split = is_known_to_shard(trainer)
+    # Settings that need split weights leave no safer choice, and the optimizer is then tried as in any given layout.
+    asks_for_split = given.zero_shard_degree or given.sequence_parallel
+    optimizer_allows_split = bool(asks_for_split) or is_known_to_shard(trainer)
     # A layout that would be refused is no choice, so pipelines and split sequences go to models known to allow them.
     is_plain_decoder = bool(getattr(getattr(pretrained_within(model), "config", None), "base_model_pp_plan", None))
     keeps_batches = (

@@ -9,7 +9,7 @@ import schedulefree  # noqa: F401  (imported once, before any fork)
 import torch
 from transformers import Trainer
 
-from tests.optimizers.kinds import adam_8bit
+from tests.optimizers.kinds import PerParameter, adam_8bit
 from tests.oracle import Oracle
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, train
 from tests.zero.jobs import predictions
@@ -25,6 +25,11 @@ def with_adam_8bit(model, **options):
     return Trainer(model, optimizers=(adam_8bit(model.parameters()), None), **options)
 
 
+def with_unknown_optimizer(model, **options):
+    return Trainer(model, optimizers=(PerParameter(model.parameters()), None), **options)
+
+
+UNKNOWN = Oracle(Job(config=WIDE, args=dict(max_steps=1), trainer=with_unknown_optimizer))
 SLICED_IN_VERSION_1 = Job(
     config=DECODER | dict(num_hidden_layers=1, hidden_size=16, intermediate_size=44, tie_word_embeddings=True),
     args=EVERY_STEP | dict(max_steps=2, lr_scheduler_type="constant"),
@@ -82,3 +87,8 @@ def test_8_bit_state_that_version_1_quantized_by_slice_still_resumes(layout, tmp
     _, got = train(SLICED_IN_VERSION_1, *layout, resume=str(tmp_path / "run/checkpoint-1"))
     start, want = (saved_weights(VERSION_1 / name) for name in ("checkpoint-1", "final"))
     assert_same_updates(start, got, want, tolerance=0.02)  # the state is rounded once more, in other blocks
+
+
+@pytest.mark.parametrize("setting", [dict(zero_shard_degree=2), dict(sequence_parallel=True)], ids=str)
+def test_the_planner_tries_an_unknown_optimizer_if_a_setting_needs_split_weights(setting):
+    UNKNOWN.check(2, tp_degree=None, **setting)
