@@ -30,9 +30,11 @@ class Oracle:
         return result, weights, starting_weights(self.job)
 
     def check(self, num_ranks, slack=1.0, **plugin):
+        self.compare(*train(self.job, num_ranks, plugin), slack)
+
+    def compare(self, ranks, got, slack=1.0):
         """Compares the losses, the gradient norms, `job.after` and every parameter's update."""
         result, want, start = self.run
-        ranks, got = train(self.job, num_ranks, plugin)
         for rank in ranks:
             torch.testing.assert_close(rank, result, rtol=2e-4 * slack, atol=2e-5 * slack)
         assert_same_updates(start, got, want, 2e-3 * slack)

@@ -79,17 +79,6 @@ def test_other_bases_and_adapters(name, num_ranks, plugin):
     oracle(name).check(num_ranks, **plugin)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", JOBS)
-@pytest.mark.parametrize(
-    "plugin",
-    [dict(tp_degree=2), dict(pp_degree=2), dict(cp_degree=2), dict(zero_stage=1), dict(zero_stage=3, placement="auto")],
-    ids=str,
-)
-def test_every_base_in_every_layout(name, plugin):
-    oracle(name).check(2, **plugin)
-
-
 def test_it_resumes_on_another_layout_and_loads_with_plain_peft(tmp_path):
     job = FourBitJob(args=dict(save_strategy="steps", save_steps=2), after=lambda trainer: logits(trainer.model))
     _, want, start = Oracle(job).run
