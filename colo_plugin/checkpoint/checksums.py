@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from colo_plugin.checkpoint.files import EARLIER, CheckpointError, write_json
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, stamp_of, write_json
 from colo_plugin.checkpoint.sharing import deal
 from colo_plugin.comm.group import Group
 
@@ -71,11 +72,15 @@ def write(folder: Path, known: Mapping[Path, Checksum], world: Group) -> None:
             _store(folder, checksums)
 
 
-def forget(folder: Path, names: Iterable[str]) -> None:
-    """The script is saving these files over a checkpoint's own, which is no damage."""
+@contextmanager
+def overwriting(folder: Path) -> Iterator[None]:
+    """The script may save a model into a checkpoint. That is no damage, so the files that it changes leave the list."""
     checksums = _read(folder)
-    if kept := checksums.keys() - set(names):
-        _store(folder, {name: checksums[name] for name in kept})
+    stamps = {name: stamp_of(folder / name) for name in checksums}
+    yield
+    kept = {name: checksum for name, checksum in checksums.items() if stamp_of(folder / name) == stamps[name]}
+    if kept != checksums:
+        _store(folder, kept)
 
 
 def _problem(path: Path, expected: Checksum) -> str | None:
@@ -100,7 +105,7 @@ def verify(folder: Path, world: Group, only: str = ".*", advice: str = "") -> No
     mine = [problem for name in share if (problem := _problem(folder / name, checksums[name]))]
     problems = sorted(problem for theirs in world.all_gather_object(mine, "the damaged files") for problem in theirs)
     if problems:
-        more = [f"So are {len(problems) - _MOST_NAMED} more files."] if len(problems) > _MOST_NAMED else []
+        more = [f"{len(problems) - _MOST_NAMED} more files have such faults."] if len(problems) > _MOST_NAMED else []
         fix = (
             f"{EARLIER} Or copy this one again. If you edited or deleted a file on purpose, remove its entry from "
             f"{folder / NAME}, or delete that file to resume unverified. {advice}"

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 
 from colo_plugin.checkpoint import background, checksums, folders
 from colo_plugin.checkpoint.checksums import Checksum
-from colo_plugin.checkpoint.files import write_tensors
+from colo_plugin.checkpoint.files import stamp_of, write_tensors
 from colo_plugin.checkpoint.snapshot import Snapshot
 from colo_plugin.comm.group import Group
 
 Tensors = Mapping[str, torch.Tensor]
-
-
-def _version_of(path: Path) -> tuple[int, int, int] | None:
-    with suppress(FileNotFoundError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
 
 
 class Writer:
@@ -34,11 +27,11 @@ class Writer:
 
     def write(self, path: Path, tensors: Tensors) -> None:
         digest = write_tensors(path, tensors, self.is_direct)
-        self._written[path] = Checksum(path.stat().st_size, digest), _version_of(path)
+        self._written[path] = Checksum(path.stat().st_size, digest), stamp_of(path)
 
     def flush(self) -> dict[Path, Checksum]:
         """Returns the checksums of the files that the script's own code has not changed since."""
-        return {path: checksum for path, (checksum, version) in self._written.items() if version == _version_of(path)}
+        return {path: checksum for path, (checksum, stamp) in self._written.items() if stamp == stamp_of(path)}
 
 
 class SnapshotWriter(Writer):

@@ -29,8 +29,8 @@ def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
     pages = block[start : start + length]
     if error := int(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), length, _PORTABLE)):
         raise RuntimeError(
-            f"CUDA could not pin {format_bytes(length)} of host memory for offloading (error {error}). Free host "
-            "memory, raise the limit on locked memory, or offload less."
+            f"CUDA could not pin {format_bytes(length)} of host memory (error {error}). Free host memory, raise the "
+            "limit on locked memory, offload less, or turn off async_save."
         )
     _set_inherited(pages.data_ptr(), length, False)
     weakref.finalize(pages, _unpin, pages.data_ptr(), length, os.getpid(), block).atexit = False

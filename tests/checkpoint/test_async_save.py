@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from colo_plugin.checkpoint import background, writer
@@ -52,8 +53,6 @@ def on_slow_disk(job, *callbacks, **options):
 
 
 def with_lora(model):
-    from peft import LoraConfig, get_peft_model
-
     return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear"))
 
 

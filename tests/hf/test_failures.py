@@ -49,9 +49,10 @@ def oracle():
     return starting_weights(JOB), train(JOB)[1]
 
 
-def test_seeded_kills_end_with_the_weights_of_the_uninterrupted_run(tmp_path):
+@pytest.mark.parametrize("async_save", [False, True])
+def test_seeded_kills_end_with_the_weights_of_the_uninterrupted_run(tmp_path, async_save):
     job = fault_run.make_job(4)
-    got, _ = fault_run.survive(job, tmp_path, range(100, 104))
+    got, _ = fault_run.survive(job, tmp_path, range(100, 104), async_save)
     assert_same_updates(starting_weights(job), got, train(job)[1])
 
 

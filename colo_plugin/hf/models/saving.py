@@ -138,12 +138,13 @@ def _stream(
         if given is not None and not (has_adapters(model) and given.keys() - state.keys()):
             state = given
         folder.mkdir(parents=True, exist_ok=True)
-        if has_adapters(model):
-            return _save_adapters(model, state, folder, options)
-        state = as_bitsandbytes(model, state)
-        if isinstance(model, PreTrainedModel):
-            _save_all_but_weights(model, folder, options)
-        write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size), writer)
+        with checksums.overwriting(folder):
+            if has_adapters(model):
+                return _save_adapters(model, state, folder, options)
+            state = as_bitsandbytes(model, state)
+            if isinstance(model, PreTrainedModel):
+                _save_all_but_weights(model, folder, options)
+            write_weights(as_saved(model, state), folder, convert_file_size_to_int(max_shard_size), writer)
 
 
 def _snapshot(sharded: ShardedModel, folder: Path, max_file_bytes: int, writer: SnapshotWriter) -> None:
@@ -170,7 +171,6 @@ def _save_all_but_weights(model: Any, folder: Path, options: dict[str, Any]) -> 
             if path.is_file() and path.suffix != ".safetensors":
                 target = folder / path.relative_to(scratch)
                 target.parent.mkdir(parents=True, exist_ok=True)
-                checksums.forget(folder, [path.relative_to(scratch).as_posix()])
                 with replacing(target) as file:
                     file.write(path.read_bytes())
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from colo_plugin.checkpoint import checksums
 from colo_plugin.checkpoint.files import write_json
 from colo_plugin.checkpoint.resharding import Resharder, parameters_in
 from colo_plugin.checkpoint.sharing import choose_writers, split_into_files
@@ -54,17 +53,12 @@ def write_weights(tensors: State, folder: Path, max_file_bytes: int, writer: Wri
     writer = writer or Writer()
     sizes = _sizes(tensors)
     files = _named(split_into_files(sizes, max_file_bytes))
-    checksums.forget(folder, [path.name for path in _weight_files(folder)])
     for name, keys in files.items():
         writer.write(folder / name, {key: tensors[key] for key in keys})
     names = _write_index(folder, files, sum(sizes.values()))
-    for old in _weight_files(folder):  # from an earlier save, they would hide the new files
-        if old.name not in names:
+    for old in list(folder.iterdir()):  # from an earlier save, they would hide the new files
+        if re.fullmatch(_WEIGHT_FILES, old.name) and old.name not in names:
             old.unlink()
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if re.fullmatch(_WEIGHT_FILES, path.name)]
 
 
 def _plan(tensors: State, max_file_bytes: int, resharder: Resharder, num_ranks: int) -> list[_File]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,8 @@ class Checkpointing(Trainer):
             return
         model, self.model = self.model, _Saved()
         try:
-            super()._save(os.fspath(folder))  # the tokenizer and the arguments
+            with checksums.overwriting(folder):
+                super()._save(os.fspath(folder))  # the tokenizer and the arguments
         finally:
             self.model = model
 
@@ -120,6 +121,7 @@ class Checkpointing(Trainer):
         if self._colo_staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    @functools.wraps(Trainer.push_to_hub)
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         background.join()  # or it would upload half of a draft
         return super().push_to_hub(*args, **kwargs)
@@ -156,11 +158,11 @@ class Checkpointing(Trainer):
         state, self._colo_unannounced = self._colo_unannounced, None
         background.wait()
         if state is not None:
-            should_save = self.control.should_save  # this step's, which `on_save` clears
-            self.control = self.callback_handler.on_save(self.args, state, self.control)
-            self.control.should_save = should_save
-            world = self.colo.ensure_mesh().world
-            self.control.should_training_stop = world.any(self.control.should_training_stop, "what follows on_save")
+            # The ranks have agreed on what else this step does, so the callbacks can only end the epoch or the run.
+            control = self.callback_handler.on_save(self.args, state, copy.copy(self.control))
+            stops = [control.should_training_stop, control.should_epoch_stop]
+            stops = self.colo.ensure_mesh().world.all_reduce_max(stops, "what follows on_save")
+            self.control.should_training_stop, self.control.should_epoch_stop = map(bool, stops)
 
     def _colo_choose_writer(self) -> Writer:
         if not (self._colo_may_save_async and self.control.should_save):
@@ -181,7 +183,7 @@ class Checkpointing(Trainer):
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
         has_best = bool(state.best_global_step) and (best == folder or best.exists())
         protected = best if has_best else Path(state.best_model_checkpoint or folder)
-        rotate = partial(_rotate, folder.absolute(), protected.absolute(), self.args.save_total_limit)
+        rotate = functools.partial(_rotate, folder.absolute(), protected.absolute(), self.args.save_total_limit)
         writer = self._colo_choose_writer()
         with writing_checkpoint(folder, self.colo.ensure_mesh().world, writer, rotate) as draft, Patches() as patches:
             patches.set(self, "_colo_staging", draft.parent)
