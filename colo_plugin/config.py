@@ -14,6 +14,8 @@ ENVIRONMENT_VARIABLE = "COLO_PLUGIN_CONFIG"
 PLACEMENTS = ("cuda", "cpu", "auto")
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 TP_STYLES = ("colwise", "rowwise", "packed_colwise", "qkv", "grouped_qkv", "replicate")
+# In a data set's `info.description`, which survives `map` and `select`. The Trainer then checks that it holds.
+ISOLATED_DOCUMENTS = "Packed documents that must not attend to each other."
 _PREFIXES = "kmgt"
 
 

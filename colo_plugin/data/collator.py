@@ -11,8 +11,6 @@ from .encoder import IGNORED
 class Collator:
     """Pads on the right. It masks by position, not by id, so an end token that is also the pad token is trained."""
 
-    _colo_isolates_documents = True  # given `position_ids`; the Trainer then checks that the model heeds them
-
     def __init__(self, tokenizer: Any) -> None:
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from colo_plugin.config import ISOLATED_DOCUMENTS
+
 from . import cache, storing
 from .arguments import DataArguments
 from .encoder import IGNORED, Encoder
@@ -25,7 +27,10 @@ def load_supervised(args: DataArguments, tokenizer: Any) -> Splits:
 
 def load_packed(args: DataArguments, tokenizer: Any) -> Splits:
     """Documents joined by the end token and cut into rows of `max_length`, every token trained."""
-    return _stream(args, tokenizer) if args.streaming else _load(args, tokenizer, "packed")
+    splits = _stream(args, tokenizer) if args.streaming else _load(args, tokenizer, "packed")
+    if args.isolate_documents:
+        splits.train.info.description = ISOLATED_DOCUMENTS
+    return splits
 
 
 def load_preferences(args: DataArguments, tokenizer: Any) -> Splits:

@@ -48,7 +48,7 @@ def read_file(path: Path, args: DataArguments, report: Report) -> Iterator[Recor
 
 
 def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with open_binary(path) as raw, pq.ParquetFile(raw) as table:
+    with open_binary(path) as raw, pq.ParquetFile(raw, pre_buffer=False) as table:  # or it keeps all that it read
         yield from table.iter_batches(_BATCH_ROWS)
 
 
@@ -109,7 +109,10 @@ def open_dataset(name: str, args: DataArguments, split: str, saved: bool, stream
 
 
 def dataset_records(name: str, rows: Any) -> Iterator[Record]:
-    return _numbered(name, rows)
+    """In batches, since a stream that is iterated in a data loader's worker would shard itself once more."""
+    batches = rows.iter(_BATCH_ROWS)
+    by_row = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
+    return _numbered(name, by_row)
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:

@@ -49,8 +49,9 @@ def find_source(args: DataArguments, report: Report, preferences: bool, held_out
     saved = (path / "dataset_dict.json").exists() or (path / "state.json").exists()
     if path.exists() and not saved:
         files = _list_folder(path, args, report, held_out) if path.is_dir() else [path]
+        root = path if path.is_dir() else path.parent
         shards = [
-            Shard(str(file.relative_to(path)), file.stat().st_size, partial(read_file, file, args)) for file in files
+            Shard(str(file.relative_to(root)), file.stat().st_size, partial(read_file, file, args)) for file in files
         ]
         return Source(name, shards, files)
     if saved or (_HUB_NAME.fullmatch(name) and kind_of(path) not in KINDS):
@@ -91,12 +92,15 @@ def _list_folder(folder: Path, args: DataArguments, report: Report, held_out: bo
     }
     # Only a folder that has both kinds of name is divided into splits.
     divided = any("train" in name for name in words.values()) and any(name & _HELD_OUT for name in words.values())
-    eval_file = Path(args.eval_data).expanduser().resolve() if args.eval_data else None
+    eval_path = Path(args.eval_data or folder).expanduser().resolve()
+    holds_eval_data = not root.is_relative_to(eval_path)
     files = []
     for file, name in words.items():
         if kind_of(file) not in KINDS or (name & _PAPERWORK and kind_of(file) in (".txt", ".md")):
             report.add("files skipped, not data", str(file))
-        elif (divided and bool(name & _HELD_OUT) != held_out) or file.resolve() == eval_file:
+        elif (divided and bool(name & _HELD_OUT) != held_out) or (
+            holds_eval_data and file.resolve().is_relative_to(eval_path)
+        ):
             report.add("files skipped, of another split", str(file))
         else:
             files.append(file)

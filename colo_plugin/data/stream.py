@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from datasets import DatasetInfo
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .arguments import DataArguments
@@ -22,7 +23,7 @@ from .rows import encode_rows
 from .shares import Piece, cut, epoch_shares
 from .sources import Source
 from .storing import num_held_out
-from .tokenizing import no_usable_rows
+from .tokenizing import keep_tokenizer_on_one_thread, no_usable_rows
 
 logger = logging.getLogger("colo_plugin")
 Row = dict[str, list[int]]
@@ -56,7 +57,8 @@ class PackedStream(IterableDataset[Row]):
         self.encoder = encoder
         self.num_skipped = num_skipped  # by shard: the documents at its start that are held out
         self.sizes = [shard.size for shard in source.shards]
-        self.column_names = ["input_ids", "labels", *["position_ids"] * args.isolate_documents]
+        self.info = DatasetInfo()
+        self.colo_row_length = args.max_length  # for the planner
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -87,6 +89,8 @@ class PackedStream(IterableDataset[Row]):
 
     def read(self, share: Sequence[Piece], epoch: int, report: Report, first: int = 0) -> Iterator[tuple[Row, Cursor]]:
         """Each row, and where the next one starts. `first` is the place of `share[0]` in the reader's whole share."""
+        if get_worker_info():
+            keep_tokenizer_on_one_thread()
         documents = (
             (Cursor(epoch, index, number, skipped), np.array(ids[skipped:], np.int32))
             for index, piece in enumerate(share, first)
@@ -151,6 +155,7 @@ class Readers:
                 last_with_rows = cursor.epoch
                 yield item
             cursor = Cursor(cursor.epoch + 1)
+            report.add("epochs finished", f"reader {reader + 1} of {self.num_readers}")
         raise DataError(
             f"{self.stream.source.name} has too few usable documents for {self.num_readers} readers (replicas x "
             "workers). Use fewer workers, or remove --streaming."
@@ -178,6 +183,7 @@ def hold_out_head(
     head = list(islice(documents, args.eval_rows + 1 if args.eval_rows else 320))
     if not head:
         raise no_usable_rows(source, report)
+    del report.counts["documents packed"]  # it would read as the size of the corpus
     held = head[: num_held_out(len(head), args)]
     return [row for _, _, row in held], {shard: number + 1 for shard, number, _ in held}
 

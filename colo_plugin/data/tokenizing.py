@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -119,14 +120,23 @@ def _in_parallel(encode: _Encode, batches: Iterator[list[Example]]) -> Iterator[
                 yield running.popleft().result()
         for future in running:
             yield future.result()
+    except BrokenProcessPool as error:
+        raise DataError(
+            "A tokenizing process was killed, probably for lack of memory. Give the job fewer cores, as with taskset."
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def keep_tokenizer_on_one_thread() -> None:
+    """For a forked process, which would wait for ever for its parent's threads."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 def _start_worker(encode: _Encode) -> None:
     global _encode_in_worker
     _encode_in_worker = encode
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
+    keep_tokenizer_on_one_thread()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

@@ -65,6 +65,8 @@ def _hardware(settings: Settings, world: Group, torch_device: torch.device) -> H
 
 def _sample_rows(dataset: Any, max_length: int | None) -> tuple[int, float]:
     """The longest of some rows, and their share of labelled tokens. A stream is not read, since that may consume it."""
+    if hasattr(dataset, "colo_row_length"):
+        return dataset.colo_row_length, 1.0
     try:
         with torch.random.fork_rng([]):
             rows = [dataset[index] for index in range(0, len(dataset), max(len(dataset) // SAMPLED_ROWS, 1))]

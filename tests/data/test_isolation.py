@@ -4,6 +4,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+import torch
+from torch.utils.data import Subset
 
 from colo_plugin.data import Collator, load_packed
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_same_updates, starting_weights, train
@@ -43,3 +45,26 @@ def test_packed_rows_train_as_stock_does_on_each_document_alone(job, plugin):
 def test_a_model_that_would_join_the_documents_is_refused(job, tokenizer, family, config):
     job = replace(job, family=family, config=config | dict(vocab_size=len(tokenizer)))
     assert_fails_everywhere(job, 2, "--isolate_documents", "remove the flag", zero_stage=3)
+
+
+def test_a_small_leak_is_refused_in_half_precision_and_through_a_subset(job, tokenizer):
+    sizes = dict(layer_types=["conv", "full_attention"], initializer_range=0.02, hidden_size=128)
+    rows = Subset(job.rows.map(lambda row: row), range(4))
+    job = replace(job, family="lfm2", config=job.config | sizes, rows=rows, args=STEP | dict(bf16=True))
+    assert_fails_everywhere(job, 1, "would still see the one before it")
+
+
+def test_a_collator_that_adds_a_mask_or_drops_the_positions_is_refused(job, tokenizer):
+    def masking(rows):
+        batch = Collator(tokenizer)(rows)
+        return batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+    assert_fails_everywhere(replace(job, options=dict(data_collator=masking)), 1, "would still see")
+    assert_fails_everywhere(replace(job, options={}), 1, "position_ids do not reach the model")
+
+
+def test_the_rounding_of_experts_is_no_leak(job):
+    experts = dict(num_local_experts=4, num_experts_per_tok=2)
+    job = replace(job, family="mixtral", config=job.config | experts, args=STEP | dict(bf16=True))
+    ranks, _ = train(job, 2, dict(ep_degree=2, zero_stage=1))
+    assert len(ranks[0]["loss"]) == 2

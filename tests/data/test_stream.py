@@ -1,6 +1,7 @@
 """A streamed corpus: who reads what, and where a resumed run goes on. All data is model-written."""
 
 import json
+import os
 import random
 import re
 from collections import Counter
@@ -16,6 +17,7 @@ from transformers import Trainer
 from colo_plugin import ColoPlugin
 from colo_plugin.data import Collator, DataArguments, DataError, load_packed, load_supervised
 from colo_plugin.data.shares import epoch_shares
+from colo_plugin.hf.planning import _sample_rows
 from tests.ranks import RanksFailed, on_ranks
 from tests.training import DECODER, Job, assert_same_updates, starting_weights, train
 
@@ -86,7 +88,8 @@ def test_a_data_set_is_streamed_by_its_shards(tmp_path, tokenizer, monkeypatch, 
     args = DataArguments(data=str(tmp_path / "saved") if is_saved else "some/name", streaming=True, max_length=7)
     splits = load_packed(args, tokenizer)
     assert f"{40 if is_saved else 4} shards" in splits.summary()
-    assert sorted(documents_of(tokenizer, [*splits.train, *splits.eval])) == list(range(40))
+    streamed = DataLoader(splits.train, None, num_workers=2)
+    assert sorted(documents_of(tokenizer, [*streamed, *splits.eval])) == list(range(40))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -124,10 +127,35 @@ def test_dropped_rows_are_counted_aloud_and_bad_flags_refused(tmp_path, tokenize
         load_supervised(args, tokenizer)
 
 
+def test_a_worker_does_not_wait_for_the_tokenizers_threads(tmp_path, tokenizer):
+    args = write_corpus(tmp_path / "corpus", [20])
+
+    def first_row():
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        return next(iter(DataLoader(load_packed(args, tokenizer).train, None, num_workers=1, timeout=30)))
+
+    assert documents_of(tokenizer, on_ranks(1, first_row)) == [NUM_HELD]
+
+
+def test_a_held_out_folder_inside_the_corpus_is_not_trained(tmp_path, tokenizer):
+    args = write_corpus(tmp_path / "corpus", [4])
+    (tmp_path / "corpus/held").mkdir()
+    (tmp_path / "corpus/held/a.txt").write_text("d0009.")
+    splits = load_packed(replace(args, eval_data=str(tmp_path / "corpus/held"), max_length=7), tokenizer)
+    assert documents_of(tokenizer, splits.train) == [0, 1, 2, 3]
+    assert documents_of(tokenizer, splits.eval) == [9]
+    assert _sample_rows(splits.train, None) == (7, 1.0)
+
+
 class Recording(Trainer):
     def training_step(self, model, inputs, *args, **kwargs):
         vars(self).setdefault("seen", []).append(inputs["input_ids"].tolist())
         return super().training_step(model, inputs, *args, **kwargs)
+
+
+class OwnLoader(Recording):
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(DataLoader(self.train_dataset, 4, collate_fn=self.data_collator))
 
 
 def streaming_job(args, tokenizer, **training):
@@ -149,12 +177,13 @@ def rows_seen(ranks):
 
 
 @pytest.mark.parametrize(
-    ("num_ranks", "plugin", "num_workers"), [(1, {}, 0), (2, dict(zero_stage=3), 2), (4, dict(pp_degree=2), 0)]
+    ("num_ranks", "plugin", "num_workers", "trainer"),
+    [(1, {}, 0, Recording), (2, dict(zero_stage=3), 2, Recording), (4, dict(pp_degree=2), 0, OwnLoader)],
 )
-def test_a_resumed_stream_goes_on_at_the_same_row(tmp_path, tokenizer, num_ranks, plugin, num_workers):
+def test_a_resumed_stream_goes_on_at_the_same_row(tmp_path, tokenizer, num_ranks, plugin, num_workers, trainer):
     args = write_corpus(tmp_path / "corpus", [20, 7, 14])  # the last steps are in the second epoch
     saving = dict(save_strategy="steps", save_steps=3, gradient_accumulation_steps=1, per_device_train_batch_size=4)
-    job = streaming_job(args, tokenizer, dataloader_num_workers=num_workers, **saving)
+    job = replace(streaming_job(args, tokenizer, dataloader_num_workers=num_workers, **saving), trainer=trainer)
     whole, want = train(job, num_ranks, plugin, tmp_path / "run")
     resumed, got = train(job, num_ranks, plugin, resume=str(tmp_path / "run/checkpoint-3"))
     assert [rank["after"] for rank in resumed] == [rank["after"][3:] for rank in whole]

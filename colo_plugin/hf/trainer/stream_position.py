@@ -28,12 +28,14 @@ class StreamPosition(Trainer):
     _colo_sharded_stream: ShardedStream | None = None
     _colo_stream_is_restored = False
 
-    def get_train_dataloader(self) -> Any:
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The first loader that it prepares is the training one, also if a subclass makes that."""
         with Patches() as patches:
             patches.set(self.accelerator, "colo_prepares_training", True)
-            return super().get_train_dataloader()
+            return super()._inner_training_loop(*args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any, **kwargs: Any) -> Any:
+        self.accelerator.colo_prepares_training = False
         self._colo_sharded_stream = sharded_stream_of(dataloader)
         self._colo_stream_is_restored = False
         return super().set_initial_training_values(args, dataloader, *rest, **kwargs)

@@ -19,7 +19,7 @@ from colo_plugin.compiled import requests
 from colo_plugin.config import refuse
 from colo_plugin.hf.accelerator import batches
 from colo_plugin.hf.accelerator.accelerator import connect_cpu_ranks, rival_problems
-from colo_plugin.hf.accelerator.data_check import check_loader, stream_of
+from colo_plugin.hf.accelerator.data_check import check_loader, source_of, stream_of
 from colo_plugin.hf.accelerator.streams import is_dealt
 from colo_plugin.hf.arguments import counting_ranks, hand_over
 from colo_plugin.hf.models.structure import model_problems
@@ -130,9 +130,9 @@ class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, StreamPosi
         self._colo_stream = stream_of(dataloader)
         return super().set_initial_training_values(args, dataloader, *rest, **kwargs)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
-        refuse(isolation_problems(self))
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, *args, **kwargs)
+        refuse(isolation_problems(self, source_of(train_dataloader)))
         announce(self.colo, self.model, self.args, self.get_total_train_batch_size(self.args))
         return prepared
 
