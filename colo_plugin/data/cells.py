@@ -38,6 +38,11 @@ def is_empty(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str | list | dict) and not value)
 
 
+def is_blank(value: Any) -> bool:
+    """Whether a cell that should hold a list or an object is empty, as a table writes that too."""
+    return is_empty(value) or value in ("[]", "{}", "null")
+
+
 def as_number(value: Any) -> float | None:
     """A score, weight or verdict, with true as 1 and false as 0. None if the cell holds something else."""
     if isinstance(value, str):

@@ -32,8 +32,8 @@ _EXTRA_NAMES = {
     "tools": ("tools", "functions"),
     "history": ("history", "chat_history", "conversation_history", "dialog_history", "dialogue_history"),
     "options": ("chat_template_kwargs",),
-    "label": ("label", "is_correct", "correct", "desirable", "kto_tag"),
-    "weight": ("weight", "sample_weight", "loss_weight"),
+    "label": ("kto_tag", "is_correct", "desirable", "label", "correct"),
+    "weight": ("sample_weight", "loss_weight", "weight"),
     "media": ("image", "images", "audio", "audios", "video", "videos"),
     **{
         f"{side}_score": tuple(

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
-from .cells import as_filled_text, as_text, is_empty, parsed, without_nulls
+from .cells import as_filled_text, as_text, is_blank, is_empty, parsed, without_nulls
 from .columns import unused
 from .report import DataError, Dropped
 from .tokenized import read_token_lists
 from .tools import read_tools
 from .turns import UNTRAINED_TURN, Messages, TurnReader, holds_turns
-
-_BLANK: tuple[Any, ...] = (None, "", "[]", [])
 
 
 @dataclass
@@ -65,16 +63,18 @@ class Row:
             return Example(self.where, "", [], token_lists=read_token_lists(cells))
         is_preference = "chosen" in cells
         outputs = ("chosen", "rejected") if is_preference else ("answer",)
-        has_turns = [self._find_turns(part) for part in ("prompt", "context", *outputs) if part in cells]
+        has_turns = [self._find_turns(part) for part in (*outputs, "prompt", "context") if part in cells]
         history = self._history()
         has_messages = "messages" in cells and not (is_preference and is_empty(cells["messages"]))
         # A preference set may repeat its chosen answer as `messages`, for supervised training.
-        if has_messages and is_preference and not any(has_turns) and not as_chat and "prompt" in cells:
+        is_text = not any(has_turns) and not as_chat and "prompt" in cells
+        if has_messages and is_preference and (is_text or not isinstance(parsed(cells["messages"]), list | dict)):
             self.notes.add(unused(self.names["messages"]))
             has_messages = False
         if as_chat or history or has_messages or any(has_turns):
             prompt, answers = self._messages(history, outputs, has_messages)
             example = Example(self.where, prompt, answers, self._tools(), self._template_options())
+            self._check_turns(example)
             if is_preference:
                 self._finish_preference(example, render_chat)
         else:
@@ -90,11 +90,26 @@ class Row:
         value = self.cells[part]
         if not isinstance(value, str):
             return isinstance(value, list) or holds_turns(value)
-        if value.startswith(("[{", "[\n", "{")) and holds_turns(turns := parsed(value)):
+        if value.startswith(("[{", "[\n", "{")) and holds_turns(turns := parsed(value)) and self._fits(part, turns):
             self.cells[part] = turns
             self.notes.add("rows with JSON turns in a text cell, read as a conversation")
             return True
         return False
+
+    def _fits(self, part: str, value: Any) -> bool:
+        """Whether JSON turns continue the row. Otherwise they are its subject: a chat to summarize, or to write."""
+        if part in ("chosen", "rejected") or "messages" in self.cells:
+            return True
+        if part == "context":
+            return self.names[part] != "input"
+        try:
+            turns = TurnReader(self.names[part], self.from_arrow, set()).cell(value, "user")
+        except DataError:
+            return False
+        if part == "prompt":
+            return turns[-1]["role"] != "assistant" or holds_turns(self.cells.get("answer", self.cells.get("chosen")))
+        prompt = self.cells["prompt"]
+        return _opens_with_answer(turns) or holds_turns(parsed(prompt)) or _mentions(turns, str(prompt))
 
     def _reader(self, part: str) -> TurnReader:
         return TurnReader(self.names[part], self.from_arrow, self.notes)
@@ -111,11 +126,8 @@ class Row:
 
     def _history(self) -> Messages:
         turns = []
-        if (value := self.cells.get("history")) not in _BLANK:
-            if isinstance(value := parsed(value), list | dict):
-                turns = self._reader("history").conversation(value)
-            else:
-                self.notes.add(unused(self.names["history"]))
+        if not is_blank(value := self.cells.get("history")):
+            turns = self._reader("history").conversation(value, may_be_empty=True)
         if holds_turns(context := self.cells.get("context")):
             turns += self._reader("context").conversation(context)
             self.cells["context"] = None
@@ -126,7 +138,16 @@ class Row:
         return f"{self._text('prompt')}\n\n{context}".lstrip() if context else self.cells.get("prompt")
 
     def _tools(self) -> list[Any] | None:
-        return read_tools(self.cells.get("tools"), self.names.get("tools", ""), self.from_arrow)
+        name = self.names.get("tools", "")
+        try:
+            return read_tools(self.cells.get("tools"), name, self.from_arrow)
+        except DataError:
+            # `functions` may be those of a program, and few preference sets have tools.
+            if name == "tools" and "chosen" not in self.cells:
+                raise
+            self.notes.add(unused(name))
+            self.cells["tools"] = None
+            return None
 
     def _template_options(self) -> dict[str, Any] | None:
         options = parsed(self.cells.get("options"))
@@ -136,7 +157,7 @@ class Row:
 
     def _texts(self, outputs: tuple[str, ...]) -> tuple[str, list[str]]:
         for part in ("tools", "options"):
-            if self.cells.get(part) not in _BLANK:
+            if not is_blank(self.cells.get(part)):
                 self.notes.add(f"rows trained without their {self.names[part]!r} (pass --as_chat to use it)")
         system, cell, column = self._system(), self._prompt_cell(), self.names.get("prompt")
         answers = [as_filled_text(self.cells[part], self.names[part]) for part in outputs]
@@ -173,7 +194,18 @@ class Row:
         elif system and not _mentions(systems, system):
             self.notes.add(unused(self.names["system"]))
         is_repeated = (prompt + answers[0])[: len(history)] == history
+        if history and history[-1:] == prompt[:1]:
+            history = history[:-1]
         return systems + ([] if is_repeated else history) + prompt, answers
+
+    def _check_turns(self, example: Example) -> None:
+        for answer in example.answers:
+            # What follows the last answer is never trained.
+            for turn in dropwhile(lambda turn: turn["role"] != "assistant", reversed(example.prompt + answer)):
+                if turn["role"] == "user" and not turn["content"].strip():
+                    raise Dropped("an empty user turn")
+        if example.tools and _mentions(_leading_systems(example.prompt), "<tools>"):
+            self.notes.add("rows whose system turn lists tools too (--ignore_columns tools lists them once)")
 
     def _conversation(self) -> tuple[Messages, list[Messages]]:
         """`messages`, with a prompt column that opens it or an answer column that ends it."""
@@ -184,10 +216,15 @@ class Row:
             is_history = isinstance(given, list) and holds_turns(given[-1]) and given[-1].get("role") == "assistant"
             if _opens_with_answer(turns) or is_history:
                 prompt = self._reader("prompt").cell(given, "user")
+                self.notes.add(f"rows whose {self.names['prompt']!r} was put before their messages")
             else:
                 self.notes.add(unused(self.names["prompt"]))
-        if turns[-1]["role"] != "assistant" and not is_empty(self.cells.get("answer")):
-            return prompt + turns, [self._reader("answer").cell(self.cells["answer"], "assistant")]
+        given = self.cells.get("answer")
+        said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+        is_answer = holds_turns(given) or not (is_empty(given) or isinstance(given, list | dict))
+        if turns[-1]["role"] != "assistant" and is_answer and given not in said[-1:]:
+            self.notes.add(f"rows whose {self.names['answer']!r} was put after their messages, and alone is trained")
+            return prompt + turns, [self._reader("answer").cell(given, "assistant")]
         if self._adds_to("answer", turns):
             self.notes.add(unused(self.names["answer"]))
         return prompt, [turns]
@@ -202,9 +239,14 @@ class Row:
             self.notes.update(unused(self.names[part]) for part in parts if self._adds_to(part, answer))
             return []
         turns = self._reader("messages").conversation(self.cells["messages"]) if has_messages else []
-        if turns and turns[-1]["role"] == "assistant" and turns[-1]["content"] == answer[-1]["content"]:
-            turns.pop()
-        if "prompt" in self.cells and (not turns or self._adds_to("prompt", turns) or self._text("context")):
+        adds_prompt = "prompt" in self.cells and (not turns or self._adds_to("prompt", turns) or self._text("context"))
+        if turns and turns[-1]["role"] == "assistant":
+            if turns[-1]["content"] == answer[-1]["content"]:
+                turns.pop()
+            elif not adds_prompt:
+                turns.pop()
+                self.notes.add(f"pairs trained without the answer that ends their {self.names['messages']!r}")
+        if adds_prompt:
             turns += self._reader("prompt").cell(self._prompt_cell(), "user")
         return turns
 
@@ -225,7 +267,7 @@ class Row:
             if any("tool_calls" in turn for turn in turns):
                 raise Dropped("tool calls in a preference (pass --render_chat to keep them)")
             lost = {key for turn in turns for key in turn} - {"role", "content", "weight"}
-            lost |= {self.names[part] for part in ("tools", "options") if self.cells.get(part) not in _BLANK}
+            lost |= {self.names[part] for part in ("tools", "options") if not is_blank(self.cells.get(part))}
             self.notes.update(f"pairs trained without their {key!r} (pass --render_chat to keep it)" for key in lost)
             example.tools = example.template_options = None
             for turn in turns:

@@ -17,7 +17,7 @@ def read_tools(value: Any, column: str, from_arrow: bool) -> list[dict[str, Any]
         # Only a value may be null in a schema. Other nulls come from Arrow, perhaps by way of an export.
         tool = without_nulls(tool, keep=() if from_arrow and not isinstance(value, str) else ("default", "const"))
         if "name" in tool and "function" not in tool:
-            function = {key.replace("input_schema", "parameters"): tool[key] for key in tool if key != "type"}
+            function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
             tool = {"type": "function", "function": function}
         if isinstance(tool.get("function"), dict) and "parameters" in tool["function"]:
             tool["function"]["parameters"] = parsed(tool["function"]["parameters"])

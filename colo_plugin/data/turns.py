@@ -48,6 +48,21 @@ def holds_turns(value: Any) -> bool:
     return str(first.get("role") or first.get("from")).casefold() in _ROLES and not first.keys().isdisjoint(_CONTENT)
 
 
+def holds_history(value: Any) -> bool:
+    """Whether a cell holds turns, or whole exchanges of a question and its answer."""
+    value = parsed(value)
+    items = [parsed(item) for item in value] if isinstance(value, list) else [value]
+    if not items or not isinstance(value, list | dict):
+        return False
+    if isinstance(first := items[0], dict):
+        keys = {fold(str(key)) for key in first}
+        has_roles = not keys.isdisjoint(("role", "from")) and not keys.isdisjoint(_CONTENT)
+        return has_roles or any(keys.issuperset(exchange) for exchange in _EXCHANGES)
+    if isinstance(first, list | tuple):
+        return len(first) == 2 and (holds_turns(first[0]) or all(isinstance(text, str) for text in first))
+    return len(items) % 2 == 0 and all(isinstance(item, str) for item in value)
+
+
 class TurnReader:
     """Reads one column of one row. What it changes or cannot honour goes into `notes`."""
 
@@ -62,7 +77,7 @@ class TurnReader:
             value = [{"role": role, "content": value}]
         return self._checked(as_list(value, self.column))
 
-    def conversation(self, value: Any) -> Messages:
+    def conversation(self, value: Any, may_be_empty: bool = False) -> Messages:
         """Turns, exchanges of a question and its answer, or texts that alternate."""
         value = parsed(value)
         # `datasets` stores a `Sequence` of objects as an object of lists.
@@ -73,11 +88,14 @@ class TurnReader:
         for item in as_list(value, self.column):
             if isinstance(item, str) and not holds_turns(parsed(item)):
                 turns.append({"role": ("user", "assistant")[len(turns) % 2], "content": item})
+                self.notes.add(f"rows whose {self.column!r} has no roles, read as user and assistant in turn")
             else:
                 turns += self._exchange(parsed(item))
-        return self._checked(turns)
+        return self._checked(turns) if turns or not may_be_empty else []
 
     def _exchange(self, item: Any) -> list[Any]:
+        if item in (["", ""], ("", "")):  # a placeholder, which gives Arrow the column's type
+            return []
         if isinstance(item, list | tuple) and len(item) == 2:
             if holds_turns(item[0]):
                 return list(item)
@@ -103,9 +121,8 @@ class TurnReader:
         empty = [turn["role"] for turn in turns if not turn["content"].strip() and "tool_calls" not in turn]
         if len(empty) == len(turns):
             raise Dropped(f"empty {self.column!r}")
-        for role in ("assistant", "user"):
-            if role in empty:
-                raise Dropped(f"an empty {role} turn")
+        if "assistant" in empty:
+            raise Dropped("an empty assistant turn")
         return turns
 
     def _append(self, item: Any, turns: Messages) -> None:

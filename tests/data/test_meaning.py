@@ -119,7 +119,8 @@ def test_a_column_that_starts_late_is_read(shown):
         (PAIR | {"label": "FALSE"}, "marked as bad by 'label'"),
         (PAIR | {"is_correct": 0}, "marked as bad by 'is_correct'"),
         ({"text": "T", "weight": 0}, "marked as bad by 'weight'"),
-        (chat(user("Q"), says("A"), label=-1), "marked as bad by 'label'"),
+        (chat(user("Q"), says("A"), kto_tag=-1), "marked as bad by 'kto_tag'"),
+        (PAIR | {"label": "maths", "kto_tag": False}, "marked as bad by 'kto_tag'"),
         (chat(user(" "), says("A")), "an empty user turn"),
         (chat(user("Q"), says("A", weight=0)), "no answer to learn"),
         (chat(user([{"type": "image"}, {"type": "text", "text": "Q"}]), says("A")), "an image, audio"),
@@ -134,7 +135,7 @@ def test_a_row_that_should_not_be_learnt_is_dropped(load, row, cause):
 
 def test_labels_that_name_classes_drop_nothing_and_a_flag_turns_a_column_off(load):
     assert len(load([PAIR | {"label": label} for label in (0, 1, 2)]).train) == 3
-    rows = [PAIR | {"label": label} for label in (0, 1)]
+    rows = [PAIR | {"label": label} for label in (False, True)]
     assert [len(load(rows, ignore_columns=names).train) for names in (None, "id, Label")] == [1, 2]
 
 
@@ -146,6 +147,10 @@ def test_labels_that_name_classes_drop_nothing_and_a_flag_turns_a_column_off(loa
         (chat(user("Q"), says("\x1b[1mA")), "control characters"),
         (PAIR | {"weight": 0.5}, "'weight' other than 0 or 1"),
         (PAIR | {"history": "Smokes"}, "not used, 'history'"),
+        (PAIR | {"history": ["a", "b"]}, "'history' has no roles"),
+        (chat(user("Q"), says("A"), user("Bye"), target="B"), "'target' was put after their messages"),
+        (chat(says("Hi"), user("Q"), says("A"), instruction="Serve"), "'instruction' was put before their messages"),
+        (chat(system("<tools>go</tools>"), user("Q"), says("A"), tools=[TOOL]), "system turn lists tools too"),
         (PAIR | {"images": ["a.png"]}, "without their 'images'"),
         (PAIR | {"tools": [TOOL]}, "without their 'tools'"),
         (chat(user("Q"), says("A", weight=0.5)), "turn weight other than 0 or 1"),
@@ -160,6 +165,68 @@ def test_labels_that_name_classes_drop_nothing_and_a_flag_turns_a_column_off(loa
 )
 def test_a_field_that_is_not_honoured_is_counted(load, row, note):
     assert note in load([row]).summary()
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("label", [0, 1]),
+        ("label", ["no", "yes"]),
+        ("correct", [0, 1]),
+        ("weight", [0, 12.5]),
+        ("history", [["asthma", "gout"], ["asthma"]]),
+        ("history", [[3, 4], [[2019, 4]]]),
+        ("history", [{"smoker": True}, [{"date": "May"}]]),
+    ],
+    ids=str,
+)
+def test_a_column_that_means_something_else_changes_no_row(load, shown, column, values):
+    rows = [PAIR | {column: value} for value in values]
+    assert shown(rows) == shown([PAIR] * 2)
+    assert repr(column) in load(rows).summary()
+
+
+def test_a_label_that_repeats_a_yes_or_no_answer_drops_nothing(load):
+    rows = [{"question": f"Is {n} odd?", "answer": ("No.", "Yes.")[n % 2], "label": bool(n % 2)} for n in range(4)]
+    splits = load(rows)
+    assert len(splits.train) == 4
+    assert "rename it kto_tag" in splits.summary()
+    assert len(load([row | {"answer": str(n)} for n, row in enumerate(rows)]).train) == 2
+
+
+@pytest.mark.parametrize("history", [[["", ""]], [user("Q")], float("nan")], ids=str)
+def test_a_history_that_adds_nothing_changes_nothing(shown, history):
+    assert shown([PAIR | {"history": history}], as_chat=True) == ["(user)Q<end>(assistant)[[A<end>]]"]
+
+
+def test_a_history_that_ends_with_the_prompt_does_not_double_it(shown):
+    assert shown([PAIR | {"history": [user("a"), says("b"), user("Q")]}]) == shown([PAIR | {"history": [["a", "b"]]}])
+
+
+@pytest.mark.parametrize("column", ["instruction", "input", "output"])
+def test_a_chat_that_a_row_is_about_stays_text(shown, column):
+    row = {"instruction": "Do it", "input": "Now", "output": "Done", column: json.dumps([user("hi"), says("yo")])}
+    assert shown([row]) == ["{instruction}\n\n{input}\n[[{output}</s>]]".format(**row)]
+
+
+@pytest.mark.parametrize(
+    ("last", "columns"),
+    [("", {}), ("Bye", {"answer": "A"}), ("Bye", {"target": [1, 2]}), ("Bye", {"functions": ["main"]})],
+    ids=str,
+)
+def test_a_conversation_that_ends_with_the_user_trains_its_own_answers(shown, last, columns):
+    expected = f"(user)Q<end>(assistant)[[A<end>]](user){last}<end>"
+    assert shown([chat(user("Q"), says("A"), user(last), **columns)]) == [expected]
+
+
+@pytest.mark.parametrize(
+    "columns", [{"conversation": "c-12"}, {"tools": "hammer"}, chat(user("Q"), says("Reference"))], ids=str
+)
+def test_other_columns_do_not_change_a_preference(load, columns):
+    pair = {"prompt": [user("Q")], "chosen": [says("A")], "rejected": [says("B")]}
+    splits = load([pair | columns], loader=load_preferences)
+    assert splits.train[0] == pair
+    assert repr(*columns) in splits.summary()
 
 
 def test_a_row_that_is_used_whole_gets_no_note(load):
