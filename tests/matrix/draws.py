@@ -202,7 +202,7 @@ def _draw_pipeline(dice, script, pp):
 
 
 def _device_memory(dice, script, settings):
-    """Enough for the job. Under `auto` it is often too little for all the model data, which then has to move."""
+    """Enough for the job. Under `auto` it may be too little for all the model data, which then has to move."""
     if settings.get("placement") != "auto":
         return 2**26
     layer_bytes = 4 * (24_000 + 4_000 * script.num_experts)
