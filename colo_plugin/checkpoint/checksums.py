@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from colo_plugin.checkpoint.files import EARLIER, CheckpointError, stamp_of, write_json
+from colo_plugin.checkpoint.files import EARLIER, CheckpointError, write_json
 from colo_plugin.checkpoint.sharing import deal
 from colo_plugin.comm.group import Group
 
+logger = logging.getLogger("colo_plugin")
 VERSION = 1
 NAME = "colo_checksums.json"
 _MOST_NAMED = 8
+# They are there for `from_pretrained`, and people edit them or leave them out of a copy.
+_UNREAD = (
+    r"(.*/)?((\w+_)?config\.json|README\.md|training_args\.bin|.*\.(py|jinja)"
+    r"|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|spiece)\.\w+)"
+)
 
 
 class Checksum(NamedTuple):
@@ -33,12 +39,12 @@ class Checksum(NamedTuple):
             return cls(file.tell(), digest.hexdigest())
 
 
-def _store(folder: Path, checksums: Mapping[str, Checksum]) -> None:
+def store(folder: Path, checksums: Mapping[str, Checksum]) -> None:
     files = {name: checksums[name]._asdict() for name in sorted(checksums)}
     write_json(folder / NAME, {"version": VERSION, "files": files}, indent=1)
 
 
-def _read(folder: Path) -> dict[str, Checksum]:
+def read(folder: Path) -> dict[str, Checksum]:
     """Empty for a checkpoint of the stock Trainer or of an earlier release."""
     path = folder / NAME
     if not path.exists():
@@ -69,18 +75,7 @@ def write(folder: Path, known: Mapping[Path, Checksum], world: Group) -> None:
                 if (name := path.relative_to(folder).as_posix()) not in checksums:
                     checksums[name] = Checksum.of(path)
             checksums.pop(NAME, None)  # a hook may have copied another checkpoint's
-            _store(folder, checksums)
-
-
-@contextmanager
-def overwriting(folder: Path) -> Iterator[None]:
-    """The script may save a model into a checkpoint. That is no damage, so the files that it changes leave the list."""
-    checksums = _read(folder)
-    stamps = {name: stamp_of(folder / name) for name in checksums}
-    yield
-    kept = {name: checksum for name, checksum in checksums.items() if stamp_of(folder / name) == stamps[name]}
-    if kept != checksums:
-        _store(folder, kept)
+            store(folder, checksums)
 
 
 def _problem(path: Path, expected: Checksum) -> str | None:
@@ -100,10 +95,14 @@ def verify(folder: Path, world: Group, only: str = ".*", advice: str = "") -> No
     """Each rank reads a share of the files that match `only`, and all ranks raise the same error."""
     checksums: dict[str, Checksum] = {}
     with world.failing_together(f"opening {folder}"):
-        checksums = {name: checksum for name, checksum in _read(folder).items() if re.fullmatch(only, name)}
+        checksums = {name: checksum for name, checksum in read(folder).items() if re.fullmatch(only, name)}
     share = deal({name: checksum.size for name, checksum in checksums.items()}, world.size)[world.index]
-    mine = [problem for name in share if (problem := _problem(folder / name, checksums[name]))]
-    problems = sorted(problem for theirs in world.all_gather_object(mine, "the damaged files") for problem in theirs)
+    mine = [(name, problem) for name in share if (problem := _problem(folder / name, checksums[name]))]
+    found = sorted(each for theirs in world.all_gather_object(mine, "the damaged files") for each in theirs)
+    unread = [problem for name, problem in found if re.fullmatch(_UNREAD, name)]
+    problems = [problem for _, problem in found if problem not in unread]
+    if unread and world.index == 0:
+        logger.warning("\n  ".join(["[colo] These files are not as saved, but a resume does not read them:", *unread]))
     if problems:
         more = [f"{len(problems) - _MOST_NAMED} more files have such faults."] if len(problems) > _MOST_NAMED else []
         fix = (

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from colo_plugin.tensor.layout import Spans, common_boxes, cut_block, span_length, whole_block
+from colo_plugin.tensor.layout import Spans, cut_block, paste_block, span_length
 
 
 class Extent(NamedTuple):
@@ -69,7 +69,5 @@ def assemble(shape: Sequence[int], dtype: torch.dtype, parts: Iterable[tuple[Ext
         local = cut_block(whole, extent.block).contiguous()
         local.view(-1)[extent.start : extent.stop] = values.reshape(-1)
         if local.untyped_storage() is not whole.untyped_storage():
-            local = local.view(tuple(map(span_length, extent.block)))
-            for here, there in common_boxes(extent.block, whole_block(shape)):
-                whole[there] = local[here]
+            paste_block(whole, extent.block, local)
     return whole

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from colo_plugin.checkpoint import background, checksums, folders
+from colo_plugin.checkpoint import background, checksums, edits, folders
 from colo_plugin.checkpoint.checksums import Checksum
 from colo_plugin.checkpoint.files import stamp_of, write_tensors
 from colo_plugin.checkpoint.snapshot import Snapshot
@@ -66,6 +66,7 @@ def writing_checkpoint(
 
     After that the first rank calls `rotate`. With a `SnapshotWriter`, all after the block runs in the background.
     """
+    edits.accept()
     group = writer.group if isinstance(writer, SnapshotWriter) else world
     if isinstance(writer, SnapshotWriter):
         folder = folder.absolute()  # the script may change its directory meanwhile
@@ -82,6 +83,7 @@ def writing_checkpoint(
             checksums.write(draft, known, group)
         with group.failing_together(f"deleting old checkpoints from {folder.parent}"):
             if group.index == 0:
+                edits.allow(folder)
                 rotate()
 
     if isinstance(writer, SnapshotWriter):

@@ -11,6 +11,7 @@ from accelerate.utils import ProjectConfiguration
 
 from colo_plugin import ColoPlugin
 from colo_plugin.checkpoint import background, checksums, writer
+from colo_plugin.checkpoint.files import CheckpointError
 from colo_plugin.comm.group import Group
 from tests.checkpoint.test_loop_state import JOB, NUM_STEPS, loop
 from tests.ranks import RanksFailed, on_ranks
@@ -102,3 +103,44 @@ def test_a_forked_child_and_a_later_save_pretrained_do_the_checkpoint_no_harm(tm
 
     on_ranks(2, run)
     assert [path.name for path in tmp_path.glob("state/model*")] == ["model.safetensors"]
+
+
+def test_what_the_script_changes_before_its_next_step_or_its_end_is_no_damage(tmp_path):
+    def save_and_edit(job, name):
+        job.accelerator.save_state(tmp_path / name)
+        job.accelerator.wait_for_save()
+        job.accelerator.save({"edited": True}, tmp_path / name / "random_states_0.pkl")
+
+    def run():
+        job = Loop()
+        job.gate.set()
+        save_and_edit(job, "stepped")
+        job.step()
+        checksums.verify(tmp_path / "stepped", Group.alone())
+        save_and_edit(job, "refused")
+        with pytest.raises(CheckpointError, match="is damaged"):
+            job.accelerator.load_state(tmp_path / "refused")
+        save_and_edit(job, "moved")
+        (tmp_path / "moved").rename(tmp_path / "elsewhere")
+        save_and_edit(job, "last")
+
+    on_ranks(1, run)
+    checksums.verify(tmp_path / "last", Group.alone())
+    assert "random_states_0.pkl" in checksums.read(tmp_path / "refused")
+
+
+def test_a_hooks_weights_do_not_hide_the_snapshots_and_inference_mode_spoils_no_buffer(tmp_path):
+    def run():
+        job = Loop()
+        job.gate.set()
+        with torch.inference_mode():
+            job.accelerator.save_state(tmp_path / "first")
+        job.accelerator.register_save_state_pre_hook(lambda models, _, folder: models[0].save_pretrained(folder))
+        job.accelerator.save_state(tmp_path / "state")
+
+    on_ranks(2, run)
+    assert sorted(path.name for path in tmp_path.glob("state/model*")) == [
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+        "model.safetensors.index.json",
+    ]

@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from colo_plugin.checkpoint import background, writer
+from colo_plugin.hf.trainer.async_save import reasons_to_block
 from tests.ranks import on_ranks
 from tests.training import DECODER, Job, assert_same_updates, saved_weights, starting_weights, token_rows, train
 
@@ -158,6 +159,18 @@ def test_on_save_finds_each_checkpoint_and_comes_late_only_if_the_script_allows_
     assert callback[0] == subclass[0] == [(1, 1), (2, 2), (3, 3)]
     assert callback[1].count("Uploader.on_save") == subclass[1].count("ReadsItsCheckpoint._save_checkpoint") == 1
     assert patient[0] == [(1, 2), (2, 3), (3, 3)] and "async_save" not in patient[1]
+
+
+def test_a_method_that_is_set_on_an_instance_blocks_too(tmp_path):
+    callback = TrainerCallback()
+    callback.on_save = lambda *args, **kwargs: None
+
+    def reasons(folder):
+        trainer = replace(JOB, options=dict(callbacks=[callback])).make_trainer(folder, 1, ASYNC)
+        trainer._save_checkpoint = trainer._save_checkpoint
+        return [reason.split()[0] for reason in reasons_to_block(trainer)]
+
+    assert on_ranks(1, reasons, tmp_path) == [["Trainer._save_checkpoint", "TrainerCallback.on_save"]]
 
 
 def test_the_best_checkpoint_is_kept_and_loaded_while_loader_workers_come_and_go(tmp_path):

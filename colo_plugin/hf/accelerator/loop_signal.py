@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from colo_plugin.checkpoint import background
+from colo_plugin.checkpoint import background, edits
 from colo_plugin.hf.trainer.loader_workers import shield_workers
 from colo_plugin.hf.trainer.stop_signal import Handler, StopSignal
 from colo_plugin.params.patches import Patches
@@ -68,6 +68,7 @@ class LoopSignal:
             return
         flags = [self.is_set, background.has_failed()]  # one message serves both
         is_set, has_failed = accelerator.colo.ensure_mesh().world.all_reduce_max(flags, "the optimizer's step")
+        edits.accept()
         if has_failed:
             background.wait()
         if is_set:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from colo_plugin.checkpoint import background, checksums, folders
+from colo_plugin.checkpoint import background, checksums, edits, folders
 from colo_plugin.checkpoint.files import EARLIER, CheckpointError, read_json, read_torch, replacing
 from colo_plugin.checkpoint.optimizer_state import INDEX_NAME
 from colo_plugin.checkpoint.writer import Writer, writing_checkpoint
@@ -201,6 +201,7 @@ def load(accelerator: Any, load_the_rest: Callable[[], Any], is_strict: bool = T
         with world.failing_together(f"opening {folder}"):
             if world.index == 0:
                 folders.finish_moving(folder, _STATE_FILES)
+        edits.reject(folder)
         checksums.verify(folder, world)
         for number in range(len(accelerator._schedulers)):
             read_torch(folder / (f"scheduler_{number}.bin" if number else "scheduler.bin"))

@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.logging import set_tqdm_hook
 
-from colo_plugin.checkpoint import background, checksums
+from colo_plugin.checkpoint import background, edits
 from colo_plugin.checkpoint.files import CheckpointError, map_tensors, read_json, replacing
 from colo_plugin.checkpoint.writer import SnapshotWriter, Writer
 from colo_plugin.comm.group import world_rank
@@ -48,11 +49,13 @@ def has_adapters(model: Any) -> bool:
 def save_model(sharded: ShardedModel, folder: Path, writer: Writer | None = None) -> None:
     """As the Trainer does: through a transformers or peft model's `save_pretrained`, which may be the script's."""
     model: Any = sharded.root
+    background.join()  # it may be writing to the same folder
     is_pretrained = isinstance(model, PreTrainedModel) or is_peft(model)
     if not (is_pretrained and _saves_in_its_own_way(model)):
         save_weights(sharded, folder, writer=writer)
     elif not (is_whole_here(sharded) and world_rank()):
-        model.save_pretrained(os.fspath(folder), state_dict=None, is_main_process=True)
+        with nullcontext() if world_rank() else edits.overwriting(folder):
+            model.save_pretrained(os.fspath(folder), state_dict=None, is_main_process=True)
 
 
 def save_weights(
@@ -98,6 +101,7 @@ def _call_on_whole_weights(
     sharded: ShardedModel, method: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     """Unknown code may read any weight. Where they are split, it runs on the first rank, with all in host memory."""
+    background.join()
     if sharded.is_lent or not any(param.is_sharded for param in sharded.params):
         return method(*args, **options)
     writing = on_the_writer(sharded, saving_group(sharded), options.get("state_dict"))
@@ -138,7 +142,7 @@ def _stream(
         if given is not None and not (has_adapters(model) and given.keys() - state.keys()):
             state = given
         folder.mkdir(parents=True, exist_ok=True)
-        with checksums.overwriting(folder):
+        with edits.overwriting(folder):
             if has_adapters(model):
                 return _save_adapters(model, state, folder, options)
             state = as_bitsandbytes(model, state)

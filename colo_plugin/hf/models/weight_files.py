@@ -37,14 +37,17 @@ def _named(files: Sequence[list[str]]) -> dict[str, list[str]]:
     return {f"model-{number:05d}-of-{len(files):05d}.safetensors": keys for number, keys in enumerate(files, 1)}
 
 
-def _write_index(folder: Path, files: Mapping[str, list[str]], total: int) -> list[str]:
-    """Returns the names of all the files, with the index if there is one."""
-    if len(files) == 1:
-        return list(files)
-    weight_map = {key: name for name, keys in files.items() for key in keys}
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index, indent=2)
-    return [*files, SAFE_WEIGHTS_INDEX_NAME]
+def _write_index(folder: Path, files: Mapping[str, list[str]], total: int) -> None:
+    """Also deletes the weights of an earlier save or of a save hook, which would hide `files`."""
+    names = set(files)
+    if len(files) > 1:
+        weight_map = {key: name for name, keys in files.items() for key in keys}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / SAFE_WEIGHTS_INDEX_NAME, index, indent=2)
+        names.add(SAFE_WEIGHTS_INDEX_NAME)
+    for old in list(folder.iterdir()):
+        if re.fullmatch(_WEIGHT_FILES, old.name) and old.name not in names:
+            old.unlink()
 
 
 def write_weights(tensors: State, folder: Path, max_file_bytes: int, writer: Writer | None = None) -> None:
@@ -55,10 +58,7 @@ def write_weights(tensors: State, folder: Path, max_file_bytes: int, writer: Wri
     files = _named(split_into_files(sizes, max_file_bytes))
     for name, keys in files.items():
         writer.write(folder / name, {key: tensors[key] for key in keys})
-    names = _write_index(folder, files, sum(sizes.values()))
-    for old in list(folder.iterdir()):  # from an earlier save, they would hide the new files
-        if re.fullmatch(_WEIGHT_FILES, old.name) and old.name not in names:
-            old.unlink()
+    _write_index(folder, files, sum(sizes.values()))
 
 
 def _plan(tensors: State, max_file_bytes: int, resharder: Resharder, num_ranks: int) -> list[_File]:

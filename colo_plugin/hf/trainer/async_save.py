@@ -16,6 +16,7 @@ _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_a
 def _own_methods(instance: Any, names: tuple[str, ...]) -> Iterator[str]:
     if getattr(instance, _OPT_IN, False):
         return
+    yield from (f"{type(instance).__name__}.{name}" for name in names if name in vars(instance))
     for kind in type(instance).__mro__:
         if not kind.__module__.startswith(_KNOWN_MODULES):
             yield from (f"{kind.__name__}.{name}" for name in names if name in vars(kind))

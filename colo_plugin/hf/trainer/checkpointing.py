@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import fnmatch
 import functools
 import logging
 import os
@@ -19,7 +20,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TR
 from transformers.trainer_pt_utils import safe_globals
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
-from colo_plugin.checkpoint import background, checksums, files, folders
+from colo_plugin.checkpoint import background, checksums, edits, files, folders
 from colo_plugin.checkpoint.snapshot import Snapshot
 from colo_plugin.checkpoint.writer import SnapshotWriter, Writer, writing_checkpoint
 from colo_plugin.engine.loss_scale import LossScale
@@ -32,9 +33,9 @@ from colo_plugin.params.patches import Patches
 logger = logging.getLogger("colo_plugin")
 _TRAINING_FILES = ("colo_optimizer*", OPTIMIZER_NAME, SCHEDULER_NAME, "rng_state*.pth")
 _WEIGHT_FILES = r"(.*/)?(adapter_)?model.*\.safetensors.*"
+_MODEL_FILES = rf"(?!{'|'.join(map(fnmatch.translate, (*_TRAINING_FILES, SCALER_NAME)))}).*"
 _WEIGHTS_ALONE = (
-    f"To go on with a fresh optimizer and schedule, delete all of {checksums.NAME}, colo_optimizer*, "
-    f"{SCHEDULER_NAME} and rng_state*.pth."
+    f"To go on with a fresh optimizer and schedule, delete all of colo_optimizer*, {SCHEDULER_NAME} and rng_state*.pth."
 )
 
 
@@ -104,7 +105,7 @@ class Checkpointing(Trainer):
             return
         model, self.model = self.model, _Saved()
         try:
-            with checksums.overwriting(folder):
+            with edits.overwriting(folder):
                 super()._save(os.fspath(folder))  # the tokenizer and the arguments
         finally:
             self.model = model
@@ -136,6 +137,7 @@ class Checkpointing(Trainer):
             background.join()
             self._colo_unannounced = None
             self.colo.snapshot = Snapshot()
+            edits.accept()
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if not self.colo.given.async_save:
@@ -163,6 +165,11 @@ class Checkpointing(Trainer):
             stops = [control.should_training_stop, control.should_epoch_stop]
             stops = self.colo.ensure_mesh().world.all_reduce_max(stops, "what follows on_save")
             self.control.should_training_stop, self.control.should_epoch_stop = map(bool, stops)
+
+    def _colo_accept_edits(self) -> None:
+        """Once every rank has been through `on_save`."""
+        if self._colo_unannounced is None:
+            edits.accept()
 
     def _colo_choose_writer(self) -> Writer:
         if not (self._colo_may_save_async and self.control.should_save):
@@ -201,6 +208,7 @@ class Checkpointing(Trainer):
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         self._colo_finish_save()
+        self._colo_accept_edits()
         best = self.state.best_model_checkpoint
         if self.args.should_save and best and self.args.save_total_limit == 1:
             # The stock method would delete these file by file, and a kill would leave the newest one torn.
@@ -224,7 +232,8 @@ class Checkpointing(Trainer):
         steps = world.all_gather_object(state.get("global_step"), "the step to resume from")
         if len(set(steps)) > 1:
             raise files.CheckpointError(f"The ranks found different checkpoints, of steps {steps}. Share one folder.")
-        checksums.verify(folder, world, advice=_WEIGHTS_ALONE)
+        is_slim = world.broadcast_object(_holds_only_the_model(folder), "what the checkpoint holds")
+        checksums.verify(folder, world, only=_MODEL_FILES if is_slim else ".*", advice=_WEIGHTS_ALONE)
         self.accelerator.prepare_model(self.model)
         saving.load_model(self.colo.models[self.model], folder)
 

@@ -242,6 +242,7 @@ class ColoTrainer(trl_support.OffloadsActivations, SyncsWholeWeights, StreamPosi
             raise SystemExit(StopSignal.EXIT_STATUS)
         if runs_callbacks:
             self._colo_agree_on_control()
+        self._colo_accept_edits()
 
     @contextmanager
     def _colo_logging_together(self, headline: dict[str, float] | None) -> Iterator[None]:
