@@ -40,7 +40,6 @@ class Snapshot:
         self._used.append(spare.pop() if spare else self._fresh(nbytes))
         return self._used[-1].view(dtype).view(tuple(shape))
 
-    @torch.inference_mode(False)  # a later save, outside that mode, could not write to the buffer
     def _fresh(self, nbytes: int) -> torch.Tensor:
         assert self._allocate is not None
         if nbytes % ALIGNMENT:
