@@ -98,3 +98,19 @@ def test_gather_model_gives_a_plain_model_that_can_train_again():
     for rank in ranks:
         torch.testing.assert_close(rank["after"], oracle["after"], rtol=1e-3, atol=1e-4)
     assert_same_updates(starting_weights(job), got, want)
+
+
+def test_a_file_that_a_subclass_writes_before_the_save_is_kept(tmp_path):
+    class Early(Trainer):
+        def _save_checkpoint(self, *args, **kwargs):
+            if self.args.should_save:
+                (tmp_path / "checkpoint-1").mkdir()
+                (tmp_path / "checkpoint-1/rollouts.json").write_text("[1]")
+                (tmp_path / "checkpoint-1/optimizer.pt").write_text("from a killed save")
+            super()._save_checkpoint(*args, **kwargs)
+
+    train(
+        Job(trainer=Early, args=dict(max_steps=1, save_strategy="steps", save_steps=1)), 2, dict(zero_stage=3), tmp_path
+    )
+    assert (tmp_path / "checkpoint-1/rollouts.json").read_text() == "[1]"
+    assert not (tmp_path / "checkpoint-1/optimizer.pt").exists()

@@ -7,6 +7,7 @@ import fnmatch
 import functools
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -51,10 +52,19 @@ def _holds_only_the_model(folder: Path) -> bool:
 def _rotate(newest: Path, best: Path, limit: int | None) -> None:
     if limit and limit > 0:
         everything = list(map(Path, sort_checkpoints(os.fspath(newest.parent), use_mtime=True)))
-        for folder in [folder for folder in everything if folder not in (newest, best)][
-            : max(len(everything) - limit, 0)
-        ]:
+        unprotected = [folder for folder in everything if folder not in (newest, best)]
+        for folder in unprotected[: max(len(everything) - limit, 0)]:
             folders.discard(folder)
+
+
+def _adopt_early_files(folder: Path, draft: Path) -> None:
+    """A subclass may start the checkpoint's folder before it calls `_save_checkpoint`, and the draft replaces that."""
+    if folder.is_dir() and not (folder / TRAINER_STATE_NAME).exists():
+        for path in folder.iterdir():
+            # Weights and optimizer state would be those of a stock save that was killed.
+            if re.fullmatch(_MODEL_FILES, path.name) and not re.fullmatch(_WEIGHT_FILES, path.name):
+                shutil.move(path, draft)
+        folders.discard(folder)
 
 
 class Checkpointing(Trainer):
@@ -195,6 +205,8 @@ class Checkpointing(Trainer):
         with writing_checkpoint(folder, self.colo.ensure_mesh().world, writer, rotate) as draft, Patches() as patches:
             patches.set(self, "_colo_staging", draft.parent)
             patches.set(self, "_colo_writer", writer)
+            if self.args.should_save:
+                _adopt_early_files(folder, draft)
             super()._save_checkpoint(model, trial, **kwargs)
             if has_best:
                 state.best_model_checkpoint = os.fspath(best)
