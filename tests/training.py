@@ -77,7 +77,8 @@ class Job:
 
     def make_trainer(self, folder, num_ranks=1, plugin=None):
         """`plugin` holds ColoPlugin's arguments; `None` gives the stock Trainer."""
-        dp = num_ranks // math.prod((plugin or {}).get(f"{axis}_degree") or 1 for axis in ("tp", "pp", "cp"))
+        replica = math.prod((plugin or {}).get(f"{axis}_degree") or 1 for axis in ("tp", "pp", "cp"))
+        dp = max(num_ranks // replica, 1)  # the plugin refuses too few ranks
         # With a large epsilon, Adam's update still shows the gradient's scale.
         args = dict(
             output_dir=str(folder), use_cpu=True, max_steps=3, learning_rate=1e-2, adam_epsilon=1e-2,
