@@ -13,6 +13,7 @@ from transformers.masking_utils import eager_mask
 from colo_plugin.context_parallel import mask, tiles
 from colo_plugin.context_parallel.layers import gathered_in_layers
 from colo_plugin.hf.models import attention
+from colo_plugin.ops.compiled import Kernel
 from tests.adapters import import_peft_fully
 from tests.oracle import Oracle
 from tests.training import DECODER, Job, assert_fails_everywhere, assert_trains_like_stock, token_rows, train
@@ -60,6 +61,11 @@ def test_cp_combines_with_the_other_axes(num_ranks, plugin):
 def test_the_routers_loss_and_logits_cross_pipeline_stages():
     config = SHALLOW | EXPERTS | dict(output_router_logits=True, router_aux_loss_coef=0.5)
     assert_trains_like_stock(Job("mixtral", config, args=SHORT), 4, cp_degree=2, pp_degree=2)
+
+
+def test_a_fused_gate_whose_activation_is_the_second_factor(monkeypatch):
+    monkeypatch.setattr(Kernel, "compiles", False)
+    assert_trains_like_stock(split_job("phi3"), 2, cp_degree=2, fused_kernels=True)
 
 
 def test_sinks_and_windows_with_more_ranks_than_heads():

@@ -135,6 +135,8 @@ class TokenShard(Deferred):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, torch.Tensor) for kind in types):
+            return NotImplemented  # such an operand may hold shards itself, as a fused gate's pending activation does
         kwargs = kwargs or {}
         name = operation_name(func)
         if func is torch.autograd.grad:
