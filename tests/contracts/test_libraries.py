@@ -108,7 +108,7 @@ def test_a_library_still_marks_objects_as_the_plugin_expects(owner, text):
 def test_accelerate_still_has_each_method_that_the_plugin_extends(kind):
     names = {name for name, value in vars(kind).items() if inspect.isfunction(value) or isinstance(value, property)}
     missing = {name for name in names if not name.startswith("_colo") and not hasattr(kind.__base__, name)}
-    assert missing <= {"pipeline_step"}
+    assert missing <= {"pipeline_step", "wait_for_save"}
 
 
 def test_peft_is_recognised_by_name():

@@ -6,7 +6,7 @@ from torch import nn
 
 from colo_plugin.checkpoint.extent import Extent
 from colo_plugin.checkpoint.optimizer_state import _BNB_WRAPPER
-from colo_plugin.engine.bnb_optimizers import BLOCK_SIZE, _decode, is_bnb, overrides_of, overriding
+from colo_plugin.engine.bnb_optimizers import BLOCK_SIZE, _decode, derives_from_bnb, overrides_of, overriding
 from colo_plugin.engine.elementwise import OnlyElementwise
 from colo_plugin.engine.optimizer_calls import standing_in
 
@@ -24,7 +24,7 @@ def test_bitsandbytes_follows_the_overrides_that_a_stand_in_is_given(monkeypatch
     overrides = overrides_of(optimizer)
     with standing_in(optimizer, stand_ins, optimizer.state), overriding(optimizer, overrides, stand_ins):
         optimizer.step()
-    assert is_bnb(optimizer)
+    assert derives_from_bnb(optimizer)
     assert [optimizer.state[each]["state1"].itemsize for each in stand_ins.values()] == [4, 4, 4, 1]
 
 
