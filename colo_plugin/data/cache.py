@@ -1,6 +1,7 @@
 """The folder of tokenized rows: built by one process, memory-mapped by all, and replaced when its inputs change."""
 
 import atexit
+import copy
 import hashlib
 import importlib.metadata
 import json
@@ -46,8 +47,16 @@ def find_entry(args: DataArguments, kind: str, sources: list[Source], tokenizer:
         # Such a template writes today's date into each row, and all machines must have the same rows.
         "date": str(date.today()) if "strftime_now" in str(tokenizer.chat_template) else None,
     }
-    fingerprint = update_fingerprint(str(VERSION), json.dumps(inputs, default=str), {"tokenizer": tokenizer})
+    fingerprint = update_fingerprint(str(VERSION), json.dumps(inputs, default=str), {"tokenizer": _slim(tokenizer)})
     return _root(args, report) / Hasher.hash(json.dumps(data)) / fingerprint
+
+
+def _slim(tokenizer: Any) -> Any:
+    """A fast tokenizer keeps Python copies of its backend's vocabulary, which take twenty times as long to hash."""
+    slim = copy.copy(tokenizer)
+    if tokenizer.is_fast:
+        vars(slim).update(_vocab=None, _merges=None)
+    return slim
 
 
 def _contents(source: Source) -> list[Any]:

@@ -10,6 +10,8 @@ from dataclasses import replace
 import psutil
 import pyarrow as pa
 import pytest
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GPT2Tokenizer
 
 from colo_plugin.data import DataArguments, DataError, Splits, cache, load_packed, load_supervised, loaders, tokenizing
 from colo_plugin.data.report import Report
@@ -108,6 +110,13 @@ def test_a_changed_tokenizer_or_option_replaces_the_rows(args, make_tokenizer, t
     ]
     assert len(set(previews)) == len(previews)
     assert len(entries(tmp_path)) == 1
+
+
+def test_a_tokenizer_that_differs_only_in_its_merges_gets_its_own_rows(args):
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "Q1", *ByteLevel.alphabet()])}
+    plain, merging = (GPT2Tokenizer(vocab=vocabulary, merges=merges) for merges in ([], [("Q", "1")]))
+    assert 1 not in load_supervised(args, plain).train[0]["input_ids"]
+    assert 1 in load_supervised(args, merging).train[0]["input_ids"]
 
 
 def test_rows_that_a_running_job_reads_are_not_deleted(args, tokenizer, tmp_path):
