@@ -22,10 +22,12 @@ LAUNCH_FILE = "num_processes: 2\nuse_cpu: true\ncolo:\n  zero_stage: 1\n"
 CHECKOUT = Path(__file__).resolve().parents[1]
 
 
-def write_rows(path: Path, num_rows: int) -> None:
+def write_rows(path: Path, num_rows: int, num_sums: int) -> None:
     with path.open("w") as file:
         for number in range(num_rows):
-            print(json.dumps({"question": f"What is {number} plus 7?", "answer": f"It is {number + 7}."}), file=file)
+            question = " ".join(f"What is {number + offset} plus 7?" for offset in range(num_sums))
+            answer = " ".join(f"It is {number + offset + 7}." for offset in range(num_sums))
+            print(json.dumps({"question": question, "answer": answer}), file=file)
 
 
 def train_one_step(data: Path, is_streamed: bool) -> None:
@@ -77,6 +79,7 @@ def measure(data: Path, checkout: Path, *flags: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--sums", type=int, default=1, help="questions in a row, of about 24 tokens each")
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--train_on", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--streaming", action="store_true", help=argparse.SUPPRESS)
@@ -89,7 +92,7 @@ def main() -> None:
     for num_rows in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, "rows.jsonl")
-            write_rows(data, num_rows)
+            write_rows(data, num_rows, args.sums)
             for name, run in runs.items():
                 print(f"| {num_rows:,} | {name} | {measure(data, *run)} |", flush=True)
 

@@ -113,10 +113,11 @@ def test_a_changed_tokenizer_or_option_replaces_the_rows(args, make_tokenizer, t
 
 
 def test_a_tokenizer_that_differs_only_in_its_merges_gets_its_own_rows(args):
-    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "Q1", *ByteLevel.alphabet()])}
-    plain, merging = (GPT2Tokenizer(vocab=vocabulary, merges=merges) for merges in ([], [("Q", "1")]))
-    assert 1 not in load_supervised(args, plain).train[0]["input_ids"]
-    assert 1 in load_supervised(args, merging).train[0]["input_ids"]
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", "10", *ByteLevel.alphabet()])}
+    plain, merging = (GPT2Tokenizer(vocab=vocabulary, merges=merges) for merges in ([], [("1", "0")]))
+    args = replace(args, eval_data=args.data)
+    assert 1 not in load_supervised(args, plain).train[9]["input_ids"]  # "Q10"
+    assert 1 in load_supervised(args, merging).train[9]["input_ids"]
 
 
 def test_rows_that_a_running_job_reads_are_not_deleted(args, tokenizer, tmp_path):
