@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import unicodedata
 from typing import Any
 
@@ -48,7 +49,7 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, str):
         value = _TRUTH.get(value.strip().casefold(), value.replace(",", "."))
     try:
-        return None if is_empty(value) else float(value)
+        return None if is_empty(value) or math.isnan(number := float(value)) else number
     except (TypeError, ValueError, OverflowError):
         return None
 

@@ -409,3 +409,7 @@ def test_packing_ends_tokenized_documents_and_says_that_it_trains_masked_tokens(
     splits = load([{"input_ids": [5, 6], "labels": [-100, 6]}, {"input_ids": [7, 0]}], loader=load_packed)
     assert splits.train[0]["input_ids"] == [5, 6, 0, 7, 0]
     assert "masked tokens are trained too" in splits.summary()
+
+
+def test_a_weight_written_as_nan_leaves_the_other_weights_in_force(shown):
+    assert shown("question,answer,weight\nQ,A,NaN\nQ,B,0\nQ,C,1\n", "a.csv") == ["Q\n[[A</s>]]", "Q\n[[C</s>]]"]
