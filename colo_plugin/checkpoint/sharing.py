@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -57,10 +56,9 @@ def transfers(holders: Holders, wanted: Sequence[Collection[str]]) -> Iterator[T
 
 def deal(sizes: Mapping[str, int], num_ranks: int) -> list[list[str]]:
     """Each rank's files, with about as many bytes for each."""
+    names = sorted(sizes, key=lambda name: (-sizes[name], name))
+    ranks = choose_writers([sizes[name] for name in names], [{} for _ in names], num_ranks)
     shares: list[list[str]] = [[] for _ in range(num_ranks)]
-    loads = [(0, rank) for rank in range(num_ranks)]
-    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
-        load, rank = loads[0]
+    for name, rank in zip(names, ranks, strict=True):
         shares[rank].append(name)
-        heapq.heapreplace(loads, (load + sizes[name], rank))
     return shares
