@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from .encoder import IGNORED
+from .tokenized import IGNORED
 
 
 class Collator:

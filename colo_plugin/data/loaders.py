@@ -11,12 +11,13 @@ from colo_plugin.config import ISOLATED_DOCUMENTS
 
 from . import cache, storing
 from .arguments import DataArguments
-from .encoder import IGNORED, Encoder
+from .encoder import Encoder
 from .report import DataError, Report
 from .rows import Kind
 from .sources import Source, find_source
 from .splits import Split, Splits
 from .stream import PackedStream, hold_out_head
+from .tokenized import IGNORED
 from .tokenizing import as_batch, tokenize
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .encoder import IGNORED
+from .tokenized import IGNORED
 
 Tag = TypeVar("Tag")
 Row = dict[str, np.ndarray]

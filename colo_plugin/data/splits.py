@@ -12,8 +12,8 @@ from uuid import uuid4
 import pyarrow as pa
 from datasets import Dataset
 
-from .encoder import IGNORED
 from .report import Report
+from .tokenized import IGNORED
 from .totals import Totals
 
 

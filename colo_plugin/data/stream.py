@@ -16,10 +16,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .arguments import DataArguments
 from .encoder import Encoder
-from .examples import Example, read_examples
+from .examples import read_examples
 from .packing import pack
 from .report import DataError, Report
 from .rows import encode_rows
+from .shapes import Example
 from .shares import Piece, cut, epoch_shares
 from .sources import Source
 from .storing import num_held_out
@@ -66,10 +67,10 @@ class PackedStream(IterableDataset[Row]):
 
     def __iter__(self) -> Iterator[Row]:
         worker = get_worker_info()
-        share = epoch_shares(self.sizes, self.epoch, worker.num_workers)[worker.id] if worker else None
+        shares = epoch_shares(self.sizes, self.epoch, worker.num_workers if worker else 1)
         report = _Aloud()
         row = None
-        for row, _ in self.read(epoch_shares(self.sizes, self.epoch, 1)[0] if share is None else share, 0, report):
+        for row, _ in self.read(shares[worker.id if worker else 0], self.epoch, report):
             yield row
         if row is None and worker is None:
             raise no_usable_rows(self.source, report)
@@ -92,21 +93,21 @@ class PackedStream(IterableDataset[Row]):
         if get_worker_info():
             keep_tokenizer_on_one_thread()
         documents = (
-            (Cursor(epoch, index, number, skipped), np.array(ids[skipped:], np.int32))
+            (Cursor(epoch, index, number, token), ids)
             for index, piece in enumerate(share, first)
-            for number, ids in self._documents(piece, report)
-            for skipped in [piece.token if number == piece.document else 0]
+            for number, token, ids in self._documents(piece, report)
         )
         for row, start, num_used in pack(documents, self.args.max_length, self.args.isolate_documents):
             yield {name: ids.tolist() for name, ids in row.items()}, replace(start, token=start.token + num_used)
 
-    def _documents(self, piece: Piece, report: Report) -> Iterator[tuple[int, list[int]]]:
-        """Another reader's documents, and those before the piece's start, are parsed but not tokenized."""
+    def _documents(self, piece: Piece, report: Report) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each one's number, its first unread token, and its ids from there. Others' documents are only parsed."""
         num_skipped = self.num_skipped.get(piece.shard, 0)
         for number, example in enumerate(_examples(self.source, piece.shard, self.args, report)):
             if number >= num_skipped and piece.holds(number):
+                token = piece.token if number == piece.document else 0
                 for _, row in encode_rows([example], self.encoder, report, "packed"):
-                    yield number, row["input_ids"]
+                    yield number, token, np.array(row["input_ids"][token:], np.int32)
 
 
 class Readers:

@@ -19,9 +19,10 @@ from colo_plugin.memory.host import num_usable_cores
 
 from .arguments import DataArguments
 from .encoder import Encoder
-from .examples import Example, read_examples
+from .examples import read_examples
 from .report import DataError, Report
 from .rows import Kind, encode_rows
+from .shapes import Example
 from .sources import Source
 
 _IDS = pa.list_(pa.int32())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .encoder import IGNORED
+from .tokenized import IGNORED
 
 
 @dataclass
